@@ -1,0 +1,123 @@
+"""Derivatives of torch functions along rays, and the chain rule at any order."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from .rows import Rows, Slot
+
+Function = Callable[[Tensor], Tensor]
+
+
+def elementwise_derivatives(fn: Function, x: Tensor, order: int) -> list[Tensor]:
+    """fn(x), fn′(x), … up to `order`, for a function that acts on each entry alone."""
+    if order == 0:
+        return [fn(x)]
+    keep_graph = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        if not (keep_graph and x.requires_grad):
+            x = x.detach().clone().requires_grad_()
+        terms = [fn(x)]
+        for _ in range(order):
+            last = terms[-1]
+            terms.append(
+                torch.autograd.grad(
+                    last, x, torch.ones_like(last), create_graph=True, materialize_grads=True
+                )[0]
+                if last.requires_grad
+                else torch.zeros_like(last)
+            )
+    return terms if keep_graph else [term.detach() for term in terms]
+
+
+def directional(fn: Function, x: Tensor, slots: Sequence[Slot]) -> Tensor:
+    """Π (idle + ray·∇) fn at `x`. Rays broadcast to `x`, and `idle` to the result."""
+    if not slots:
+        return fn(x)
+    (ray, idle), inner = slots[0], partial(directional, fn, slots=slots[1:])
+    value, slope = torch.func.jvp(inner, (x.contiguous(),), (ray.expand_as(x).contiguous(),))[:2]
+    return slope if idle is None else slope + idle * value
+
+
+def apply(fn: Function, rows: Rows) -> Tensor:
+    """`rows` applied to fn: `(..., P, d)` → `(..., P, F)`. The result is `(..., n, k, F)`."""
+    if not rows.slots:
+        return fn(rows.X)[..., None, :]
+    padded = replace(rows, present=None)
+    x = torch.broadcast_tensors(rows.X[..., None, :], *(slot.ray for slot in rows.slots))[0]
+    slots = [
+        Slot(padded.flatten(ray, -3), None if idle is None else padded.flatten(idle)[..., None])
+        for ray, idle in rows.slots
+    ]
+    return directional(fn, padded.flatten(x, -3), slots).unflatten(-2, rows.shape)
+
+
+def on_flat_points(fn: Function) -> Function:
+    """Let a function written for `(P, d)` take `(..., P, d)`, and give `(..., P, F)`."""
+
+    def batched(X: Tensor) -> Tensor:
+        flat = X.flatten(0, -2)
+        result = fn(flat)
+        if result.shape[:1] != flat.shape[:1]:
+            raise ValueError(
+                f"{name_of(fn)} maps shape {tuple(flat.shape)} to {tuple(result.shape)}; "
+                "expected one row of results per point."
+            )
+        return result.reshape(*X.shape[:-1], math.prod(result.shape[1:]))
+
+    return batched
+
+
+def name_of(thing: object) -> str:
+    """The name of a function, or the class name of an object."""
+    return getattr(thing, "__name__", type(thing).__name__)
+
+
+def partitions(count: int) -> Iterator[list[tuple[int, ...]]]:
+    """Every way to split 0..count − 1 into non-empty parts."""
+    if count == 0:
+        yield []
+        return
+    last = count - 1
+    for parts in partitions(last):
+        yield [*parts, (last,)]
+        for i, part in enumerate(parts):
+            yield [*parts[:i], (*part, last), *parts[i + 1 :]]
+
+
+def chain_rule(rows: Rows, image: Tensor, along: Callable[[list[Tensor]], Tensor]) -> list[Rows]:
+    """Faà di Bruno's formula: `rows` on f∘g, as a sum of rows on f.
+
+    Args:
+        image: g at the points, `(..., n, F)`.
+        along: Gives g's derivative along a list of rays, `(..., n, k, F)`.
+    """
+
+    @cache
+    def slot(part: tuple[int, ...]) -> Slot:
+        idle = rows.slots[part[0]].idle if len(part) == 1 else None
+        return Slot(along([rows.slots[i].ray for i in part]), idle)
+
+    return [
+        replace(rows, X=image, slots=tuple(map(slot, parts)))
+        for parts in partitions(len(rows.slots))
+    ]
+
+
+def through_map(fn: Function, rows: Rows) -> list[Rows]:
+    """The chain rule through any smooth map, `(..., P, d)` → `(..., P, F)`."""
+    return chain_rule(
+        rows, fn(rows.X), lambda rays: apply(fn, replace(rows, slots=tuple(map(Slot, rays))))
+    )
+
+
+def through_elementwise(fn: Function, rows: Rows) -> list[Rows]:
+    """The chain rule through a map that acts on each input alone."""
+    terms = elementwise_derivatives(fn, rows.X, len(rows.slots))
+    return chain_rule(
+        rows, terms[0], lambda rays: math.prod(rays, start=terms[len(rays)][..., None, :])
+    )

@@ -1,0 +1,86 @@
+"""Covariances built from other covariances."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from ..rows import Rows
+from .covariance import Covariance, Pairing, RadialForm
+
+
+@dataclass
+class Scaled(Covariance):
+    """c·k, where `scale()` gives c, `(*batch,)`."""
+
+    inner: Covariance
+    scale: Callable[[], Tensor]
+
+    def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        return self.inner.block(a, b, pairing, factor * self.scale()[..., None, None, None, None])
+
+    def check(self, order: int, X: Tensor | None) -> None:
+        self.inner.check(order, X)
+
+    def radial_form(self, rows: Rows) -> RadialForm | None:
+        if (form := self.inner.radial_form(rows)) is None:
+            return None
+        return form._replace(profile=lambda s: self.scale() * form.profile(s))
+
+
+@dataclass
+class Mapped(Covariance):
+    """k(g(x), g(x′)), where `push` is the chain rule through g."""
+
+    inner: Covariance
+    push: Callable[[Rows], list[Rows]]
+    per_input: bool = False
+
+    def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        lefts = self.push(a)
+        rights = lefts if b is a else self.push(b)
+        terms = (self.inner.block(u, v, pairing, factor) for u in lefts for v in rights)
+        return reduce(torch.add, terms)
+
+    def check(self, order: int, X: Tensor | None) -> None:
+        self.inner.check(order, None if X is None else self.image(X))
+
+    def image(self, X: Tensor) -> Tensor:
+        """g(X)."""
+        return self.push(Rows(X))[0].X
+
+    def radial_form(self, rows: Rows) -> RadialForm | None:
+        if (form := self.inner.radial_form(self.push(rows)[0])) is None:
+            return None
+        return form._replace(per_input=form.per_input and self.per_input)
+
+
+@dataclass
+class _Binary(Covariance):
+    first: Covariance
+    second: Covariance
+
+    def check(self, order: int, X: Tensor | None) -> None:
+        self.first.check(order, X)
+        self.second.check(order, X)
+
+
+class Sum(_Binary):
+    """k₁ + k₂."""
+
+    def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        return self.first.block(a, b, pairing, factor) + self.second.block(a, b, pairing, factor)
+
+
+class Product(_Binary):
+    """k₁·k₂, by the product rule on both sides."""
+
+    def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        terms = (
+            self.first.block(a1, b1, pairing, factor) * self.second.block(a2, b2, pairing, 1.0)
+            for a1, a2 in a.leibniz()
+            for b1, b2 in b.leibniz()
+        )
+        return reduce(torch.add, terms)

@@ -1,0 +1,123 @@
+"""Covariances of kernels that users write, with checks that autograd can be trusted on them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from gpytorch.kernels import Kernel
+from linear_operator import to_dense
+from torch import Tensor
+
+from ..calculus import directional
+from ..rows import Rows, Slot
+from .covariance import Covariance, Pairing
+from .radial import Radial, profile_derivatives
+
+
+@dataclass
+class Formula(Covariance):
+    """Any smooth k(x, x′), differentiated in forward mode for each pair of rows."""
+
+    kernel: Kernel
+    formula: Callable[[Tensor, Tensor], Tensor]
+
+    def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        tables = [a.X[..., None, :], b.X[..., None, :], *(s.ray for s in a.slots + b.slots)]
+        batch = torch.broadcast_shapes(self.kernel.batch_shape, *(t.shape[:-3] for t in tables))
+        a, b = replace(a, present=None), replace(b, present=None)
+
+        def right(table: Tensor) -> Tensor:
+            return b.flatten(table, -3).expand(*batch, -1, -1)
+
+        def left(table: Tensor) -> Tensor:
+            # Rows lead, so that parameters shaped (*batch, 1, d) broadcast as in GPyTorch.
+            flat = a.flatten(table, -3).expand(*batch, -1, -1)
+            return flat.movedim(-2, 0)[..., None, :] if pairing is Pairing.ALL else flat
+
+        def placed(rows: Rows, side: Callable[[Tensor], Tensor]) -> list[Slot]:
+            return [
+                Slot(side(ray), None if idle is None else side(idle[..., None])[..., 0])
+                for ray, idle in rows.slots
+            ]
+
+        def right_applied(x1: Tensor) -> Tensor:
+            return directional(lambda x2: self.formula(x1, x2), right(tables[1]), placed(b, right))
+
+        flat = directional(right_applied, left(tables[0]), placed(a, left))
+        if pairing is Pairing.DIAGONAL:
+            return factor * pairing.left(flat.unflatten(-1, a.shape))
+        return factor * flat.movedim(0, -2).reshape(*batch, *a.shape, *b.shape)
+
+    @torch.no_grad()
+    def check(self, order: int, X: Tensor | None) -> None:
+        """A derivative's variance must be the limit of its covariance with nearby points."""
+        if X is None or X.shape[-2] == 0:
+            return
+        x, spread = X[..., :1, :], X.amax(-2, keepdim=True) - X.amin(-2, keepdim=True)
+        ray = torch.where(spread > 0, spread, 1)
+        nearby = x + ray * X.new_tensor([0, 1e-4, 1e-6])[:, None]
+        for p in range(1, order + 1):
+            slots = (Slot(ray[..., None, :]),) * p
+            row = self.matrix(Rows(x, slots), Rows(nearby, slots))
+            at_zero, near = row[..., :1], row[..., 1:]
+            agrees = (near - at_zero).abs() <= 0.02 * at_zero + 1e-6 * near.abs().amax()
+            vanishes = (at_zero == 0) & (near[..., 1:].abs() <= 0.1 * near[..., :1].abs())
+            if not (at_zero.isfinite().all() and (agrees.any(-1, True) | vanishes).all()):
+                raise _not_smooth(type(self.kernel).__name__, p)
+
+
+class Profile(Radial):
+    """A radial kernel whose profile comes from the user."""
+
+    @torch.no_grad()
+    def check(self, order: int, X: Tensor | None) -> None:
+        """The profile's derivatives at 0 must be the limits of those nearby."""
+        lengthscale: Tensor = self.kernel.lengthscale  # type: ignore[assignment,union-attr]
+        s = lengthscale.new_tensor([[0, 1e-7]]).double().expand(*lengthscale.shape[:-2], 1, 2)
+        for p, term in enumerate(profile_derivatives(self.profile, s, order)[1:], start=1):
+            at_zero, near = (-1) ** p * term[..., 0], (-1) ** p * term[..., 1]
+            if not ((near - at_zero).abs() < 0.02 * at_zero).all():
+                raise _not_smooth(self.name, p)
+
+
+@dataclass
+class Matern(Radial):
+    """A Matérn kernel, which has derivatives of order below ν."""
+
+    nu: float
+
+    def check(self, order: int, X: Tensor | None) -> None:
+        if order > self.nu:
+            raise ValueError(
+                f"{self.name} with nu={self.nu} has no derivative of order {order}; "
+                f"use HalfIntegerMaternKernel(nu={order + 0.5}) or a smoother kernel."
+            )
+
+
+@dataclass
+class ValuesOnly(Covariance):
+    """An unknown kernel. Its `forward` may clamp distances, so it is never differentiated."""
+
+    kernel: Kernel
+
+    def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        self.check(len(a.slots) + len(b.slots), None)
+        batch = torch.broadcast_shapes(a.X.shape[:-2], b.X.shape[:-2])
+        x1, x2 = a.X.expand(*batch, -1, -1), b.X.expand(*batch, -1, -1)
+        if pairing is Pairing.DIAGONAL:
+            return factor * self.kernel.forward(x1, x2, diag=True)[..., None, None, None]
+        return factor * to_dense(self.kernel.forward(x1, x2))[..., :, None, :, None]
+
+    def check(self, order: int, X: Tensor | None) -> None:
+        if order > 0:
+            raise ValueError(
+                f"{type(self.kernel).__name__} cannot be differentiated safely. "
+                "Write it as a subclass of RadialKernel or SmoothKernel."
+            )
+
+
+def _not_smooth(name: str, order: int) -> ValueError:
+    return ValueError(
+        f"{name} has no derivative of order {order} that autograd can find at zero distance. "
+        "Write it without sqrt, abs or clamp of the distance, or use HalfIntegerMaternKernel."
+    )
