@@ -85,6 +85,15 @@ class Dataset:
         data = data._take(point.argsort(stable=True))
         return data._take(_block_keys(data.point, data.orders).argsort(stable=True))
 
+    def subset(self, max_rows: int, max_points: int | None = None) -> "Dataset":
+        """All the rows of a repeatable random choice of at least two points, within the limits."""
+        device = self.point.device
+        generator = torch.Generator().manual_seed(0)
+        order = torch.randperm(len(self.points), generator=generator, device="cpu").to(device)
+        fitting = int((self.point.bincount()[order].cumsum(0) <= max_rows).sum())
+        chosen = order[: max(fitting, 2)][:max_points]
+        return self if len(chosen) == len(order) else self.select(torch.isin(self.point, chosen))
+
     def ray_lengths(self, unit: Tensor) -> Tensor:
         """Each row's product of ray lengths, `(N,)`, with inputs measured in `unit`, `(d,)`."""
         lengths = torch.cat([1 / unit, (self.rays / unit).norm(dim=-1), unit.new_ones(1)])
@@ -97,7 +106,9 @@ class Dataset:
         """
         subset = subset[self.point[subset].argsort(stable=True)]
         keys = _block_keys(self.point[subset], self.orders[subset])
-        return [pad_by(self.point[subset[keys == key]], subset[keys == key]) for key in keys.unique()]
+        return [
+            pad_by(self.point[subset[keys == key]], subset[keys == key]) for key in keys.unique()
+        ]
 
     def rows(self, cells: Tensor) -> Rows:
         """The operators at a table of row numbers, `(..., n, k)`. Padding repeats a real row."""
@@ -133,7 +144,12 @@ class Dataset:
         factor = factors[self.directions].prod(-1)
         directions = renamed[self.directions]
         return Dataset(
-            self.points, rays, self.point, directions, self.values / factor, self.variances / factor**2
+            self.points,
+            rays,
+            self.point,
+            directions,
+            self.values / factor,
+            self.variances / factor**2,
         )
 
     def _without_repeats(self) -> "Dataset":

@@ -39,12 +39,18 @@ class Trend(Mean):
         return basis
 
     def forward(self, x: Tensor) -> Tensor:
-        raise ValueError("Trend is estimated with the data: use it as a DerivativeGP's mean_module.")
+        raise ValueError(
+            "Trend is estimated with the data: use it as a DerivativeGP's mean_module."
+        )
+
+
+def is_constant(mean: torch.nn.Module) -> bool:
+    return type(mean).forward in (ConstantMean.forward, ZeroMean.forward)
 
 
 def mean_of(mean: torch.nn.Module, rows: Rows) -> Tensor:
     """`rows` applied to a mean function, `(..., rows.size)`."""
-    if type(mean).forward in (ConstantMean.forward, ZeroMean.forward):
+    if is_constant(mean):
         return rows.flatten(mean(rows.X)[..., None] * rows.value_part())
     fn = (lambda X: mean(X)[..., None]) if isinstance(mean, Mean) else on_flat_points(mean)
     table = apply(fn, rows)

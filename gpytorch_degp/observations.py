@@ -1,6 +1,7 @@
 """Measurements as users give them, checked once."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -84,6 +85,21 @@ class Table(NamedTuple):
     @property
     def batch_shape(self) -> torch.Size:
         return torch.broadcast_shapes(self.X.shape[:-2], self.values.shape[:-2])
+
+    def followed_by(self, other: "Table") -> "Table":
+        """This table's points, and then those of `other`, which has the same operators."""
+        X, values = torch.cat([self.X, other.X]), torch.cat([self.values, other.values])
+        return Table(X, self.operators, values, torch.cat([self.variances, other.variances]))
+
+
+def copied(tables: list[Table], device: torch.device) -> list[Table]:
+    """Copies that share neither memory nor a graph with the caller's data."""
+
+    @cache
+    def own(tensor: Tensor) -> Tensor:
+        return tensor.detach().to(device, copy=True)
+
+    return [Table(own(t.X), t.operators, own(t.values), own(t.variances)) for t in tables]
 
 
 def value_table(X: Tensor, Y: ArrayLike, var: ArrayLike, names: tuple[str, str]) -> Table:

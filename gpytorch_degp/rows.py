@@ -84,6 +84,27 @@ class Rows:
         ray = (table @ ray[0])[:, None] if len(ray) == 1 else table[:, None] @ ray
         return Rows(self.X, (Slot(ray, None if idle is None else (table * idle).sum(-1, True)),))
 
+    @property
+    def batch_shape(self) -> torch.Size:
+        return torch.broadcast_shapes(self.X.shape[:-2], *(s.ray.shape[:-3] for s in self.slots))
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.X.requires_grad or any(slot.ray.requires_grad for slot in self.slots)
+
+    def unbatched(self) -> "Rows":
+        """The points of all batches as one list. For rows whose `idle` is shared, as users' are."""
+        if not (batch := self.batch_shape):
+            return self
+        n, d = self.X.shape[-2:]
+
+        def flat(ray: Tensor) -> Tensor:
+            return (ray if ray.shape[:-2].numel() == 1 else ray.expand(*batch, n, -1, d)).flatten(
+                0, -3
+            )
+
+        return self.mapped(self.X.expand(*batch, n, d).flatten(0, -2), flat)
+
     def split(self, max_size: int) -> list["Rows"]:
         """Consecutive pieces of even length, each with at most about `max_size` rows."""
         (n, k), everything = self.shape, slice(None)

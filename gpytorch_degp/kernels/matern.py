@@ -18,7 +18,9 @@ def matern_profile(s: Tensor, nu: float) -> Tensor:
 def _coefficients(degree: int) -> list[float]:
     """The reverse Bessel polynomial, from the constant term up."""
     f = math.factorial
-    return [f(2 * degree - i) / (f(i) * f(degree - i) * 2 ** (degree - i)) for i in range(degree + 1)]
+    return [
+        f(2 * degree - i) / (f(i) * f(degree - i) * 2 ** (degree - i)) for i in range(degree + 1)
+    ]
 
 
 class _Bessel(torch.autograd.Function):

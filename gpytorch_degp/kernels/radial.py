@@ -64,7 +64,9 @@ class Radial(Covariance):
                 f"{self.name} has ard_num_dims={lengthscale.shape[-1]}; "
                 f"expected {rows.X.shape[-1]}, the number of its inputs."
             )
-        return rows.mapped((rows.X - centre) / lengthscale, lambda ray: ray / lengthscale[..., None, :])
+        return rows.mapped(
+            (rows.X - centre) / lengthscale, lambda ray: ray / lengthscale[..., None, :]
+        )
 
 
 class _Expansion:

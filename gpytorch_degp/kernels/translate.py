@@ -46,7 +46,7 @@ def _of_forward(kernel: stock.Kernel) -> Covariance:
         case stock.RBFKernel.forward:
             return Radial(name, rbf_profile, kernel)
         case stock.RQKernel.forward:
-            return Radial(name, partial(_rq_profile, kernel), kernel)
+            return RationalQuadratic(name, partial(_rq_profile, kernel), kernel)
         case stock.MaternKernel.forward:
             return Matern(name, partial(matern_profile, nu=kernel.nu), kernel, kernel.nu)
         case RadialKernel.forward if type(kernel).profile is HalfIntegerMaternKernel.profile:
@@ -66,12 +66,21 @@ def _of_forward(kernel: stock.Kernel) -> Covariance:
         case stock.PolynomialKernel.forward:
             return Formula(kernel, partial(_polynomial, kernel))
         case stock.ConstantKernel.forward:
-            return Formula(kernel, lambda x1, x2: kernel.constant[..., None] + 0 * (x1 + x2)[..., 0])
+            return Formula(
+                kernel, lambda x1, x2: kernel.constant[..., None] + 0 * (x1 + x2)[..., 0]
+            )
         case SmoothKernel.forward:
             return Formula(kernel, kernel.formula)
         case WarpedKernel.forward:
             return warped(covariance_of(kernel.base_kernel), kernel.feature_map)
     return ValuesOnly(kernel)
+
+
+class RationalQuadratic(Radial):
+    """(1 + s/2α)^−α."""
+
+    def alpha(self) -> Tensor:
+        return self.kernel.alpha  # type: ignore[union-attr,return-value]
 
 
 @dataclass

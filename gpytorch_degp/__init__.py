@@ -1,0 +1,45 @@
+"""Gaussian processes that learn from derivatives, for GPyTorch and BoTorch."""
+
+from .diagnostics import check_gradients
+from .fitting import FitReport, fit
+from .kernels import (
+    AsinhWarp,
+    DerivativeKernel,
+    HalfIntegerMaternKernel,
+    KumaraswamyWarp,
+    RadialKernel,
+    SmoothKernel,
+    WarpedKernel,
+)
+from .means import DerivativeMean, Trend
+from .models import DerivativeGP, MultiSubmodel
+from .observations import Observed, observe
+from .operators import Directional, Operator, Partial, gradient, hessian
+from .solvers.iterative import ConvergenceWarning
+from .validation import leave_one_out
+
+__all__ = [
+    "AsinhWarp",
+    "ConvergenceWarning",
+    "DerivativeGP",
+    "DerivativeKernel",
+    "DerivativeMean",
+    "Directional",
+    "FitReport",
+    "HalfIntegerMaternKernel",
+    "KumaraswamyWarp",
+    "MultiSubmodel",
+    "Observed",
+    "Operator",
+    "Partial",
+    "RadialKernel",
+    "SmoothKernel",
+    "Trend",
+    "WarpedKernel",
+    "check_gradients",
+    "fit",
+    "gradient",
+    "hessian",
+    "leave_one_out",
+    "observe",
+]

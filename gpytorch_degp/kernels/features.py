@@ -1,0 +1,64 @@
+"""Random Fourier features φ, with E[φ(x)·φ(x′)] = k(x, x′): functions drawn from a kernel."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.distributions import Gamma
+
+from ..calculus import Function
+from .combinations import Mapped, Product, Scaled, Sum
+from .covariance import Covariance
+from .formulas import Matern
+from .radial import Radial
+from .translate import RationalQuadratic, rbf_profile
+
+
+def random_features(covariance: Covariance, X: Tensor, count: int) -> Function:
+    """φ: `(..., n, d)` → `(..., n, count)`, for points like `X`. Uses torch's random state."""
+    match covariance:
+        case Scaled(inner, scale):
+            features = random_features(inner, X, count)
+            return lambda x: scale().sqrt() * features(x)
+        case Mapped(inner):
+            features = random_features(inner, covariance.image(X), count)
+            return lambda x: features(covariance.image(x))
+        case Sum(first, second):
+            one = random_features(first, X, count // 2)
+            other = random_features(second, X, count - count // 2)
+            return lambda x: torch.cat([one(x), other(x)], -1)
+        case Product(first, second):
+            one, other = random_features(first, X, count), random_features(second, X, count)
+            return lambda x: math.sqrt(count) * one(x) * other(x)
+        case Radial() if (radii := _radii(covariance, X.new_ones(count))) is not None:
+            frequencies, weights = _wide_normal(X, count)
+            lengthscale = 1 if covariance.kernel is None else covariance.kernel.lengthscale
+            frequencies = frequencies * radii[:, None] / lengthscale
+            phases = 2 * math.pi * torch.rand_like(weights)
+            return lambda x: (2 * weights).sqrt() * torch.cos(x @ frequencies.mT + phases)
+    raise NotImplementedError(
+        f"Pathwise samples need a spectrum, and {type(getattr(covariance, 'kernel', None)).__name__} "
+        "has no known one. Use posterior(X).rsample()."
+    )
+
+
+def _radii(radial: Radial, ones: Tensor) -> Tensor | None:
+    """Matérn and RQ kernels are mixtures of RBFs; these are draws of their inverse widths."""
+    if isinstance(radial, Matern):
+        return Gamma(radial.nu * ones, radial.nu * ones).sample().rsqrt()
+    if isinstance(radial, RationalQuadratic):
+        return Gamma(radial.alpha() * ones, radial.alpha() * ones).sample().sqrt()
+    return ones if radial.profile is rbf_profile else None
+
+
+def _wide_normal(X: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Normal draws and their importance weights, half of them from a wider normal.
+
+    Exact data pins down the common frequencies, so the posterior's spread comes from the rare.
+    """
+    d = X.shape[-1]
+    width = 1 + 2 / math.sqrt(d)
+    draws = torch.randn(count, d, dtype=X.dtype, device=X.device)
+    draws[::2] *= width
+    log_ratio = draws.square().sum(-1) * (1 - width**-2) / 2 - d * math.log(width)
+    return draws, torch.sigmoid(-log_ratio) / torch.sigmoid(-log_ratio).sum()

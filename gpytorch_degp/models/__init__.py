@@ -1,0 +1,7 @@
+"""The models: data in the user's units, a prior, a solver, and posteriors in the user's units."""
+
+from . import paths  # noqa: F401  (registers the models with BoTorch's pathwise sampling)
+from .derivative_gp import DerivativeGP
+from .multi_submodel import MultiSubmodel
+
+__all__ = ["DerivativeGP", "MultiSubmodel"]

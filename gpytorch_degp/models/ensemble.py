@@ -1,0 +1,72 @@
+"""The prediction Σ wₖ(x) μₖ(x) of a weighted ensemble, and its exact error covariance."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..rows import Rows
+from ..solvers.cholesky import unwhiten, whiten
+from ..solvers.products import Linear, multiplier, symmetric
+from ..solvers.solver import Factors
+from ..solvers.submodels import Submodels
+from .predictors import FittedTrend, Predictor
+from .prior import Prior
+from .weights import Weights
+
+
+class Ensemble(Predictor):
+    """The prediction is linear in the data, λᵀy, so its error is k − λᵀk* − k*ᵀλ + λᵀKλ."""
+
+    solver: Submodels
+
+    def __init__(self, prior: Prior, solver: Submodels) -> None:
+        super().__init__(prior, solver)
+        self.trend = FittedTrend(prior, solver)
+        self.weights: Callable[[Rows], Tensor] = Weights(
+            self.kernel, solver.partition, prior.scaling.span
+        )
+        residual, count = self.trend.residual, solver.partition.count
+        self.identity = torch.eye(count, dtype=residual.dtype, device=residual.device)
+        self.coefficients = solver.blend(residual.expand(count, -1), self.identity)
+
+    def member(self, k: int) -> "Ensemble":
+        """Submodel k alone."""
+        member = copy.copy(self)
+        member.weights = lambda rows: rows.flatten(rows.value_part())[:, None] * self.identity[k]
+        member._product = self._product
+        return member
+
+    def mean(self, rows: Rows) -> Tensor:
+        flat = rows.unbatched()
+        total = self.trend.mean(flat)
+        for cross, weights in self._product_rule(flat):
+            total = total + (cross @ self.coefficients.mT * weights).sum(-1)
+        return total.view(*rows.batch_shape, rows.size)
+
+    def explained(self, rows: Rows) -> Factors:
+        flat, trend = rows.unbatched(), self.trend
+        terms = self._product_rule(flat)
+        cross, weights = next(terms)
+        linear = self.solver.blend(cross, weights)
+        for term in terms:
+            linear = linear + self.solver.blend(*term)
+        if trend.size:
+            gap = self.prior.basis(flat) - linear @ trend.basis.mT
+            linear = linear + unwhiten(whiten(gap, trend.factor), trend.factor) @ trend.solved_basis
+        rest = cross - symmetric(self._product, linear) - self.solver.padding * linear
+        linear, cross, rest = (
+            part.unflatten(0, (*rows.batch_shape, rows.size)) for part in (linear, cross, rest)
+        )
+        return [(linear, cross), (rest, linear)]
+
+    def _product_rule(self, rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
+        """Covariances with the data, and the weights they go with; first `rows`' own."""
+        for on_means, on_weights in rows.leibniz():
+            yield self.kernel.cross(on_means, self.data.blocks), self.weights(on_weights)
+
+    @cached_property
+    def _product(self) -> Linear:
+        return multiplier(self.solver.system)

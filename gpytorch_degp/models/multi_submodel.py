@@ -1,0 +1,117 @@
+"""The weighted ensemble of derivative-enhanced Gaussian processes (WDEGP)."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ..arrays import ArrayLike
+from ..operators import Operator
+from ..rows import Rows
+from ..solvers.submodels import Partition, Submodels
+from .base import DerivativeModel, Likelihood
+from .derivative_gp import DerivativeGP
+from .ensemble import Ensemble
+from .groups import label_points
+from .posterior import Posterior
+from .prior import Prior
+
+
+def _of_model(name: str) -> Any:
+    return property(lambda self: getattr(self.model, name))
+
+
+class MultiSubmodel(DerivativeModel):
+    """Predicts Σ wₖ(x) μₖ(x), where submodel k has all the values and its own group's derivatives.
+
+    The weights sum to 1, and are 1 or 0 at the data (Han, Zhang, Song and Zhang 2017). The loss
+    is the mean of the submodels' losses. The full matrix is never formed.
+
+    Args:
+        model: Holds the data and the hyperparameters, which the two models share.
+        groups: A count, for compact groups of equal size, or disjoint lists of row numbers of
+            `train_X`. Other points join the nearest group. Points far closer together than the
+            design's spacing share the first of their groups.
+        distributed: Whether each process of `torch.distributed` holds only its share of the
+            submodels. All of them must then make the same calls, with the same data.
+    """
+
+    data = _of_model("data")
+    columns = _of_model("columns")
+    covar_module = _of_model("covar_module")
+    mean_module = _of_model("mean_module")
+    likelihood = _of_model("likelihood")
+    variance_scale = _of_model("variance_scale")
+    train_inputs = _of_model("train_inputs")
+    train_targets = _of_model("train_targets")
+
+    def __init__(
+        self, model: DerivativeGP, groups: int | Iterable[ArrayLike], *, distributed: bool = False
+    ) -> None:
+        super().__init__()
+        if not isinstance(model, DerivativeGP) or model.batch_shape or not len(model.data):
+            raise ValueError("model must be a DerivativeGP that has data, and no batches of it.")
+        if distributed and not torch.distributed.is_initialized():
+            raise ValueError("distributed=True needs torch.distributed.init_process_group() first.")
+        self.model = model
+        points, given = (
+            model.scaling.in_unit_cube(Rows(X)).X for X in (model.data.points, model.train_X)
+        )
+        self._partition = Partition(model.data, *label_points(points, given, groups), distributed)
+
+    @property
+    def prior(self) -> Prior:
+        return self.model.prior
+
+    @property
+    def partition(self) -> Partition:
+        """Which rows each submodel holds, on the device that the model is on now."""
+        if (old := self._partition).data is not self.data:
+            labels = old.labels.to(self.data.points.device)
+            self._partition = Partition(self.data, labels, old.count, old.distributed)
+        return self._partition
+
+    @property
+    def marginal_likelihood(self) -> Likelihood:
+        return Likelihood(self.data, partial(Submodels, partition=self.partition))
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return torch.Size()
+
+    def weights(self, X: ArrayLike) -> Tensor:
+        """The weight of each of the M submodels at `X`, `(..., n, d)` → `(..., n, M)`."""
+        rows = self._rows(X, None)
+        with torch.set_grad_enabled(rows.requires_grad and torch.is_grad_enabled()):
+            return self._ensemble().weights(rows.unbatched()).unflatten(0, rows.X.shape[:-1])
+
+    def submodel_posteriors(
+        self, X: ArrayLike, operators: Operator | Iterable[Operator] | None = None
+    ) -> list[Posterior]:
+        """Each submodel's own posterior; the arguments are those of `posterior`."""
+        rows, ensemble = self._rows(X, operators), self._ensemble()
+        noise = rows.X.new_zeros(1, 1)
+        return [Posterior(ensemble.member(k), rows, noise) for k in range(self.partition.count)]
+
+    def condition_on_observations(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Not supported, as new points would change the groups and the weights."""
+        raise NotImplementedError(
+            "MultiSubmodel does not support conditioning, fantasies or pathwise samples. "
+            "Use its DerivativeGP, `.model`, or build a new MultiSubmodel on the new data."
+        )
+
+    fantasize = get_fantasy_model = condition_on_observations
+
+    def _ensemble(self) -> Ensemble:
+        ensemble = self.predictor()
+        assert isinstance(ensemble, Ensemble)
+        return ensemble
+
+    def _new_predictor(self, prior: Prior) -> Ensemble:
+        return Ensemble(prior, Submodels(prior.system(self.data), self.partition))
+
+    def _details(self) -> dict[str, str]:
+        sizes = self.partition.labels.bincount(minlength=self.partition.count)
+        return {"groups": f"{len(sizes)}, of {sizes.min()} to {sizes.max()} points"}

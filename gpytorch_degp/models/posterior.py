@@ -1,0 +1,93 @@
+"""A BoTorch posterior in the user's units that computes only what is asked of it."""
+
+from collections.abc import Callable
+from functools import cached_property, wraps
+from typing import Any, TypeVar
+
+import torch
+from botorch.posteriors import GPyTorchPosterior
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from linear_operator.operators import DenseLinearOperator
+from torch import Tensor
+
+from ..rows import Rows
+from ..solvers.cholesky import factorise
+from .predictors import Predictor
+
+T = TypeVar("T")
+JITTER = 1e-15  # relative to the prior variance, and so to the covariance's rounding error
+
+
+class Normal(MultivariateNormal):
+    """Without GPyTorch's floor on variances, which is absolute and so depends on the units."""
+
+    @property
+    def variance(self) -> Tensor:
+        return self.lazy_covariance_matrix.diagonal().expand(self.loc.shape)
+
+
+class JointNormal(MultitaskMultivariateNormal, Normal):
+    """`Normal` for several operators."""
+
+
+def _lazy(method: Callable[[Any], T]) -> "cached_property[T]":
+    """Computed on first use, with a graph only if one was wanted when the posterior was made."""
+
+    @wraps(method)
+    def in_grad_mode(self: "Posterior") -> T:
+        with torch.set_grad_enabled(self._tracked):
+            return method(self)
+
+    return cached_property(in_grad_mode)
+
+
+class Posterior(GPyTorchPosterior):
+    """k operators at n points. `mean` and `variance` are `(..., n, k)`.
+
+    `distribution` is their joint normal, point by point. A mean costs no variance, and a variance
+    no joint covariance.
+    """
+
+    def __init__(self, predictor: Predictor, rows: Rows, noise: Tensor) -> None:
+        self._predictor, self._rows, self.noise = predictor, rows, noise
+        self._scaling = predictor.prior.scaling
+        self._batch = torch.broadcast_shapes(predictor.batch_shape, rows.batch_shape)
+        self._is_mt, self._device, self._dtype = rows.width > 1, rows.X.device, rows.X.dtype
+        self._tracked = torch.is_grad_enabled() and any(
+            thing.requires_grad for thing in (predictor, rows, noise)
+        )
+
+    @_lazy
+    def mean(self) -> Tensor:  # type: ignore[override]
+        mean = self._table(self._predictor.mean)
+        return self._scaling.y_std * mean + self._scaling.y_mean * self._rows.value_part()
+
+    @_lazy
+    def variance(self) -> Tensor:  # type: ignore[override]
+        return self._scaling.y_std**2 * self._table(self._predictor.variance) + self.noise
+
+    @_lazy
+    def distribution(self) -> MultivariateNormal:  # type: ignore[override]
+        predictor, rows = self._predictor, self._rows
+        factors = predictor.explained(rows)
+        matrix = predictor.covariance(rows, rows, factors, factors)
+        matrix = self._scaling.y_std**2 * (matrix + matrix.mT) / 2
+        noise = rows.flatten(self.noise)
+        matrix = matrix + noise.diag_embed()
+        prior = self._scaling.y_std**2 * predictor.kernel.diagonal(rows).detach()
+        # Without this, GPyTorch would add an absolute jitter, which swamps small variances.
+        jitter = factorise(matrix, torch.zeros_like(noise), prior, JITTER)[1] * prior
+        matrix = matrix + jitter.clamp_min(torch.finfo(self._dtype).tiny).diag_embed()
+        covariance = DenseLinearOperator(matrix.expand(*self._batch, rows.size, rows.size))
+        if self._is_mt:
+            return JointNormal(self.mean, covariance)
+        return Normal(self.mean[..., 0], covariance)
+
+    def quantile(self, value: Tensor) -> Tensor:
+        """The marginal quantiles: `(..., n, k)` for one probability, or `(Q, ..., n, k)` for Q."""
+        z = torch.special.ndtri(torch.as_tensor(value, device=self._device).double()).squeeze()
+        return self.mean + z.view(*z.shape, *[1] * self.mean.ndim) * self.variance.sqrt()
+
+    def _table(self, fn: Callable[[Rows], Tensor]) -> Tensor:
+        flat = self._predictor.in_pieces(fn, self._rows)
+        return self._rows.unflatten(flat).expand(*self._batch, *self._rows.shape)

@@ -1,0 +1,172 @@
+"""The posterior process, in the prior's units, for hyperparameters that no longer change."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..rows import Rows, piece_size
+from ..solvers.cholesky import cholesky, unwhiten, whiten
+from ..solvers.dense import Dense
+from ..solvers.solver import Factors, Solver
+from .noise import mean_by_order
+from .prior import Prior, trend_factor
+
+MAX_UPDATES = 50  # past this, a chain of updates costs more than a new factor
+
+
+class Predictor(ABC):
+    """Subclasses give the mean, and the part of the prior covariance that the data explains."""
+
+    batch_shape = torch.Size()
+    requires_grad = False
+    updates_left = 0
+
+    def __init__(self, prior: Prior, solver: Solver) -> None:
+        self.prior, self.solver, self.data = prior, solver, solver.system.data
+        self.kernel = solver.system.covariance
+
+    @abstractmethod
+    def mean(self, rows: Rows) -> Tensor:
+        """`(..., size)`."""
+
+    @abstractmethod
+    def explained(self, rows: Rows) -> Factors:
+        """Prior minus posterior covariance: the left factors of one set by the right of another."""
+
+    def variance(self, rows: Rows) -> Tensor:
+        """`(..., size)`; no smaller than the rounding error of the difference."""
+        prior = self.kernel.diagonal(rows)
+        explained = sum(torch.linalg.vecdot(left, right) for left, right in self.explained(rows))
+        return torch.maximum(prior - explained, torch.finfo(prior.dtype).eps * prior.detach())
+
+    def covariance(self, a: Rows, b: Rows, of_a: Factors, of_b: Factors) -> Tensor:
+        """`(..., a.size, b.size)`, given what `explained` returns for each."""
+        matrix = self.kernel.matrix(a, b)
+        for (left, _), (_, right) in zip(of_a, of_b, strict=True):
+            matrix = matrix - torch.einsum("...ir,...jr->...ij", left, right)
+        return matrix
+
+    def in_pieces(self, fn: Callable[[Rows], Tensor], rows: Rows) -> Tensor:
+        """`fn`, which gives one number per row, with bounded working memory."""
+        whole = rows if self.batch_shape else rows.unbatched()
+        size = piece_size(len(self.data) * whole.batch_shape.numel(), rows.X.device)
+        result, start = rows.X.new_empty(0), 0
+        for piece in whole.split(size):
+            part = fn(piece)
+            # One array, filled in place: small results between freed pieces fragment the heap.
+            result = result if start else part.new_empty(*part.shape[:-1], whole.size)
+            result[..., start : start + piece.size] = part
+            start += piece.size
+        return result if self.batch_shape else result.view(*rows.batch_shape, rows.size)
+
+    def noise(self, rows: Rows, stated_too: bool = True) -> Tensor:
+        """The noise variance of new measurements, `(..., size)`.
+
+        It is the mean over the data of the same order, or only the learned level.
+        """
+        unit = self.prior.noise_unit(self.data)
+        by_order = self.prior.learned_noise
+        if stated_too:
+            unit_noise = self.solver.system.noise / self.data.ray_lengths(unit) ** 2
+            by_order = mean_by_order(unit_noise, self.data)
+        lengths = torch.ones_like(rows.value_part())
+        order = torch.zeros_like(lengths)
+        for ray, idle in rows.slots:
+            idle = torch.zeros_like(order) if idle is None else idle
+            lengths, order = lengths * ((ray / unit).square().sum(-1) + idle), order + 1 - idle
+        return rows.flatten(by_order[order.long()] * lengths)
+
+
+class Exact(Predictor):
+    """Kriging: μ = m + hᵀβ + k*ᵀK⁻¹(y − m − Hβ)."""
+
+    def __init__(self, prior: Prior, solver: Solver) -> None:
+        super().__init__(prior, solver)
+        self.updates_left = MAX_UPDATES if isinstance(solver, Dense) else 0
+        self.trend = FittedTrend(prior, solver)
+
+    def mean(self, rows: Rows) -> Tensor:
+        total = self.trend.mean(rows)
+        for block, weights in self._weighted_blocks:
+            total = total + self.kernel.matrix(rows, block) @ weights
+        return total
+
+    def explained(self, rows: Rows) -> Factors:
+        flat = rows.unbatched()
+        cross = self.kernel.cross(flat, self.data.blocks)
+        factors = self.solver.explained(cross)
+        if self.trend.size:
+            gap = self.prior.basis(flat) - cross @ self.trend.solved_basis.mT
+            white = whiten(gap, self.trend.factor)
+            factors.append((-white, white))
+        shape = (*rows.batch_shape, rows.size)
+        return [(left.unflatten(0, shape), right.unflatten(0, shape)) for left, right in factors]
+
+    @cached_property
+    def _weighted_blocks(self) -> list[tuple[Rows, Tensor]]:
+        """A point's first-order rows add up to one operator, which saves a factor of d."""
+        blocks = self.data.blocks
+        weights = self.trend.solved_residual.split([block.size for block in blocks])
+        return [
+            (block.combined(w), w.new_ones(block.shape[0])) if len(block.slots) == 1 else (block, w)
+            for block, w in zip(blocks, weights, strict=True)
+        ]
+
+
+class FittedTrend:
+    """The prior mean, with any `Trend` fitted by generalised least squares."""
+
+    def __init__(self, prior: Prior, solver: Solver) -> None:
+        vectors = prior.vectors(solver.system.data)
+        solved = solver.solve(vectors)
+        self.prior, self.size = prior, len(vectors) - 1
+        self.basis, self.solved_basis = vectors[1:], solved[1:]
+        self.factor = trend_factor(self.basis @ self.solved_basis.mT)
+        projection = vectors[:1] @ self.solved_basis.mT
+        self.coefficients = unwhiten(whiten(projection, self.factor), self.factor)[0]
+        self.residual = vectors[0] - self.coefficients @ self.basis
+        self.solved_residual = solved[0] - self.coefficients @ self.solved_basis
+
+    def mean(self, rows: Rows) -> Tensor:
+        return self.prior.mean(rows) + self.prior.basis(rows) @ self.coefficients
+
+
+class Conditioned(Predictor):
+    """`base` given more data. Its factor stays, and gains a small Schur complement.
+
+    Args:
+        values: `(..., rows.size)`, in the prior's units; NaN if not observed.
+        noise: Their variances.
+    """
+
+    def __init__(self, base: Predictor, rows: Rows, values: Tensor, noise: Tensor) -> None:
+        super().__init__(base.prior, base.solver)
+        self.base, self.rows, self.updates_left = base, rows, base.updates_left - 1
+        self.batch_shape = torch.broadcast_shapes(
+            base.batch_shape, rows.batch_shape, values.shape[:-1]
+        )
+        self.requires_grad = any(thing.requires_grad for thing in (base, rows, values, noise))
+        seen = ~values.isnan()
+        self.seen = values.new_ones(1) if seen.all() else seen.to(values)
+        with torch.set_grad_enabled(self.requires_grad and torch.is_grad_enabled()):
+            self.of_rows = base.explained(rows)
+            matrix = base.covariance(rows, rows, self.of_rows, self.of_rows)
+            matrix = matrix * self.seen[..., None] * self.seen[..., None, :]
+            matrix, noise = torch.broadcast_tensors(matrix, (noise * self.seen)[..., None])
+            prior = self.kernel.diagonal(rows) * self.seen
+            self.factor = cholesky(matrix.contiguous(), noise[..., 0], prior)
+            surprise = (values.nan_to_num() - base.mean(rows)) * self.seen
+            self.surprise = whiten(surprise[..., None, :], self.factor)[..., 0, :]
+
+    def mean(self, rows: Rows) -> Tensor:
+        gain = self.explained(rows)[-1][0]
+        return self.base.mean(rows) + torch.einsum("...ir,...r->...i", gain, self.surprise)
+
+    def explained(self, rows: Rows) -> Factors:
+        factors = self.base.explained(rows)
+        cross = self.base.covariance(rows, self.rows, factors, self.of_rows)
+        gain = whiten(cross * self.seen[..., None, :], self.factor)
+        return [*factors, (gain, gain)]

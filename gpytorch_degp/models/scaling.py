@@ -1,0 +1,81 @@
+"""The units that the kernel works in."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ..dataset import Dataset
+from ..rows import Rows
+
+
+class Float64(torch.nn.Module):
+    """Follows `.to()` between devices, but stays in float64, which exact data needs."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        own = next(self.buffers()).device
+        device = fn(torch.empty(0, device=own)).device
+        return self if device == own else super()._apply(lambda t: t.to(device), recurse)
+
+
+class Scaling(torch.nn.Module):
+    """x → (x − lower)/span and y → (y − y_mean)/y_std, where `normalize` asks for each."""
+
+    lower: Tensor
+    span: Tensor
+    y_mean: Tensor
+    y_std: Tensor
+
+    def __init__(self, data: Dataset, normalize: bool | str) -> None:
+        super().__init__()
+        self.scales_inputs = normalize is True
+        lower, span = _input_range(data)
+        mean, spread = value_moments(data, span)
+        self.register_buffer("lower", lower)
+        self.register_buffer("span", span)
+        self.register_buffer("y_mean", mean if normalize else torch.zeros_like(mean))
+        self.register_buffer("y_std", spread if normalize else torch.ones_like(mean))
+
+    @property
+    def width(self) -> Tensor:
+        """One unit of each of the kernel's inputs, in the user's units."""
+        return self.span if self.scales_inputs else torch.ones_like(self.span)
+
+    def in_unit_cube(self, rows: Rows) -> Rows:
+        return rows.mapped((rows.X - self.lower) / self.span, lambda ray: ray / self.span)
+
+    def forward(self, rows: Rows) -> Rows:
+        """`rows` on the kernel's inputs. The chain rule is in their rays."""
+        return self.in_unit_cube(rows) if self.scales_inputs else rows
+
+
+def value_moments(data: Dataset, span: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and spread of f, which the derivatives supply if the values barely vary."""
+    mean, spread = _moments(data.values[data.orders == 0])
+    slopes = (data.values / data.ray_lengths(span))[data.orders > 0]
+    size = slopes.norm() / max(len(slopes), 1) ** 0.5
+    spread = torch.where(spread > 1e-6 * size, spread, size)
+    return mean, torch.where(spread > 0, spread, 1)
+
+
+def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
+    if len(values) < 2:
+        return values.sum(), values.new_zeros(())
+    offsets = values - values[0]  # exactly zero for constant data
+    return values[0] + offsets.mean(), offsets.std()
+
+
+def _input_range(data: Dataset) -> tuple[Tensor, Tensor]:
+    """An input that never varies gets the distance in which its slope moves f by its spread."""
+    points = data.points if len(data) else data.points.new_zeros(1, data.dim)
+    lower, upper = points.aminmax(dim=0)
+    varies = upper - lower > 4 * torch.finfo(lower.dtype).eps * lower.abs()
+    steepest = torch.zeros_like(lower)
+    if data.max_order:
+        axis = data.directions[:, 0]
+        partial = (data.orders == 1) & (axis < data.dim)
+        steepest.scatter_reduce_(0, axis[partial], data.values[partial].abs(), "amax")
+    reach = _moments(data.values[data.orders == 0])[1] / steepest
+    reach = torch.where(reach.isfinite() & (reach > 0), reach, 1)
+    return lower, torch.where(varies, upper - lower, reach)

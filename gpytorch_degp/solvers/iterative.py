@@ -1,0 +1,129 @@
+"""Preconditioned conjugate gradients, for more rows than a dense matrix can hold."""
+
+import warnings
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .cholesky import factorise, padding, whiten
+from .products import Linear, multiplier, symmetric
+from .solver import Evidence, Factors, Solver, System
+
+NUGGET = 1e-10  # larger than the dense solver's, which iterations could not resolve
+TOLERANCE = 1e-6
+MAX_ITERATIONS = 1000
+RANK = 2000
+PIVOTS_PER_ROUND = 100
+
+
+class ConvergenceWarning(UserWarning):
+    """Conjugate gradients stopped before the residual reached its tolerance."""
+
+
+class Iterative(Solver):
+    """O(n²d) time per iteration for first derivatives, and O(n² + N × rank) memory.
+
+    Attributes:
+        residual: The largest relative residual of any solve so far, with K scaled to unit diagonal.
+    """
+
+    def __init__(self, system: System) -> None:
+        super().__init__(system)
+        self.residual = 0.0
+        blocks = system.data.blocks
+        self._prior = torch.cat([system.covariance.diagonal(block) for block in blocks])
+        self._padding = padding(system.noise, self._prior, NUGGET)
+        self._scale = (self._prior + self._padding).rsqrt()
+        self._product = multiplier(system)
+
+    def evidence(self, B: Tensor) -> Evidence:
+        raise NotImplementedError("Iterations give no determinant; models use a subset's.")
+
+    def solve(self, B: Tensor) -> Tensor:
+        return symmetric(self._solve, B)
+
+    def explained(self, B: Tensor) -> Factors:
+        """The true error covariance of the weights that were found, so never too sure."""
+        weights = self.solve(B)
+        return [(weights, B), (B - symmetric(self._multiply, weights), weights)]
+
+    def _multiply(self, V: Tensor) -> Tensor:
+        return self._product(V) + self._padding * V
+
+    def _solve(self, B: Tensor) -> Tensor:
+        def multiply(V: Tensor) -> Tensor:
+            return self._multiply(V * self._scale) * self._scale
+
+        solution, residual = _conjugate_gradients(multiply, self._preconditioner, B * self._scale)
+        self.residual = max(self.residual, residual)
+        if not residual <= 2 * TOLERANCE:  # the recurrence's residual drifts from the true one
+            warnings.warn(
+                f"The iterative solver has not converged: after {MAX_ITERATIONS} iterations the "
+                f"relative residual is {residual:.1e}, above {TOLERANCE:.0e}. Predictions are "
+                "less accurate than the exact model's, and variances are larger.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        return solution * self._scale
+
+    @cached_property
+    def _preconditioner(self) -> "_LowRankInverse":
+        """From a randomly pivoted partial Cholesky factor (Chen, Epperly, Tropp, Webber 2023)."""
+        data, covariance, scale = self.system.data, self.system.covariance, self._scale
+        generator = torch.Generator(scale.device).manual_seed(0)
+        F = scale.new_zeros(min(RANK, len(data)), len(data))
+        left, floor = self._prior * scale**2, self._padding * scale**2
+        unused = torch.ones_like(left)
+        for start in range(0, len(F), PIVOTS_PER_ROUND):
+            count = min(PIVOTS_PER_ROUND, len(F) - start)
+            pivots = torch.multinomial((left + floor) * unused, count, generator=generator)
+            rows = data.rows(pivots[:, None])
+            part = torch.cat([covariance.cross(p, data.blocks) for p in rows.split(10)])
+            part = part * scale * scale[pivots, None] - F[:start, pivots].mT @ F[:start]
+            L, _ = factorise(part[:, pivots], floor[pivots], torch.ones_like(floor[pivots]), 1e-15)
+            F[start : start + count] = new = whiten(part.mT, L).mT
+            left = (left - new.square().sum(0)).clamp_min(0)
+            unused[pivots] = 0
+        return _LowRankInverse(F, floor + left.mean())
+
+
+class _LowRankInverse:
+    """V → V(FᵀF + diag(rest))⁻¹, by Woodbury's identity. It overwrites F."""
+
+    def __init__(self, F: Tensor, rest: Tensor) -> None:
+        self.scale = rest.rsqrt()
+        self.F = F.mul_(self.scale)
+        gram = F @ F.mT
+        L, _ = factorise(gram, torch.ones_like(gram[0]), gram.diagonal().clone(), 1e-14)
+        for part in self.F.split(4096, -1):
+            part.copy_(whiten(part.mT, L).mT)
+
+    def __call__(self, V: Tensor) -> Tensor:
+        V = V * self.scale
+        return (V - V @ self.F.mT @ self.F) * self.scale
+
+
+def _conjugate_gradients(multiply: Linear, precondition: Linear, B: Tensor) -> tuple[Tensor, float]:
+    """The solution for each row of B, and the largest relative residual."""
+    tiny = torch.finfo(B.dtype).tiny
+    size = B.abs().amax(-1, keepdim=True).clamp_min(tiny)
+    B = B / size
+    norm = B.norm(dim=-1).clamp_min(1)
+    x, r = torch.zeros_like(B), B.clone()
+    direction = precondition(r)
+    energy = (r * direction).sum(-1, keepdim=True)
+    for _ in range(MAX_ITERATIONS):
+        active = (r.norm(dim=-1) > TOLERANCE * norm).nonzero()[:, 0]
+        if not len(active):
+            break
+        p = direction[active]
+        Kp = multiply(p)
+        step = energy[active] / (p * Kp).sum(-1, keepdim=True)
+        x[active] += step * p
+        r[active] = rest = r[active] - step * Kp
+        z = precondition(rest)
+        new_energy = (rest * z).sum(-1, keepdim=True)
+        direction[active] = z + new_energy / energy[active] * p
+        energy[active] = new_energy
+    return x * size, max(((B - multiply(x)).norm(dim=-1) / norm).tolist(), default=0.0)

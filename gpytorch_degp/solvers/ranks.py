@@ -1,0 +1,50 @@
+"""Sums over the processes of `torch.distributed`, with the gradient of the whole sum on each."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.autograd.function import once_differentiable
+
+
+def own_share(groups: Tensor, is_distributed: bool) -> Tensor:
+    """Whether this process holds each of `groups`."""
+    if not is_distributed:
+        return torch.ones_like(groups, dtype=torch.bool)
+    return groups % distributed.get_world_size() == distributed.get_rank()
+
+
+def sum_over_ranks(
+    fn: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    parameters: Sequence[Tensor],
+    is_distributed: bool,
+) -> Tensor:
+    """Σ fn(*inputs) over the ranks. All hold the same inputs, and the `parameters` fn reads."""
+    if not is_distributed:
+        return fn(*inputs)
+    return _Sum.apply(fn, torch.is_grad_enabled(), len(inputs), *inputs, *parameters)
+
+
+def _all_reduce(part: Tensor) -> Tensor:
+    total = part.detach().clone(memory_format=torch.contiguous_format)
+    distributed.all_reduce(total)
+    return total
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, fn: Any, tracked: bool, count: int, *tensors: Tensor) -> Tensor:
+        inputs = [tensor.detach().requires_grad_(tracked) for tensor in tensors[:count]]
+        with torch.set_grad_enabled(tracked):
+            ctx.part, ctx.inputs = fn(*inputs), [*inputs, *tensors[count:]]
+        return _all_reduce(ctx.part)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        parts = torch.autograd.grad(
+            ctx.part, ctx.inputs, grad, retain_graph=True, materialize_grads=True
+        )
+        return None, None, None, *map(_all_reduce, parts)
