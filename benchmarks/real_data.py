@@ -1,0 +1,72 @@
+"""Hold-out error on real simulation data, in raw units. The docs say where to get the files."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+from gpytorch.kernels import RBFKernel, ScaleKernel
+from torch import Tensor
+
+from gpytorch_degp import DerivativeGP, MultiSubmodel, WarpedKernel, fit, gradient
+
+from .functions import errors
+
+SETS = {  # the file, and which of its outputs
+    "NACA 0012 drag": ("naca0012", 1),
+    "ONERA M6 drag": ("onera_m6", 1),
+    "MHD velocity": ("mhd_generator", 0),
+    "Solar cell": ("solar_cell", None),
+}
+MODELS = {
+    "values only": lambda X, y, G: DerivativeGP(X, y),
+    "`DerivativeGP`": lambda X, y, G: DerivativeGP(X, y, grad=G),
+    "3 groups": lambda X, y, G: MultiSubmodel(DerivativeGP(X, y, grad=G), 3),
+}
+
+
+def load(folder: Path, name: str, output: int | None) -> list[Tensor]:
+    file = np.load(folder / f"{name}.npz")
+    pick = slice(None) if output is None else (slice(None), output)
+    return [torch.from_numpy(a) for a in (file["x"], file["y"][pick], file["grad"][pick])]
+
+
+def hold_out(data: list[Tensor], model: str, seed: int) -> tuple[float, float]:
+    """RMSE over the test values' standard deviation, and coverage: 25 points, tested on 200."""
+    order = np.random.default_rng(seed).permutation(len(data[0]))
+    fitted = MODELS[model](*(part[order[:25]] for part in data))
+    fit(fitted, progress=False)
+    X, y, _ = (part[order[-200:]] for part in data)
+    rmse, coverage = errors(fitted, X, y)
+    return rmse / float(y.std()), coverage
+
+
+def inverse_distances(X: Tensor) -> Tensor:
+    atoms = X.unflatten(-1, (-1, 3))
+    i, j = torch.triu_indices(atoms.shape[-2], atoms.shape[-2], 1, device=X.device)
+    return (atoms[..., i, :] - atoms[..., j, :]).square().sum(-1).rsqrt()
+
+
+def ethanol(folder: Path) -> None:
+    X, y, G = load(folder, "rmd17_ethanol", None)
+    train = torch.from_numpy(np.load(folder / "rmd17_ethanol.npz")["is_train"]).bool()
+    kernel = ScaleKernel(WarpedKernel(RBFKernel(), inverse_distances))
+    features = {"covar_module": kernel, "normalize": "outputs"}
+    for name, options in ("raw coordinates", {}), ("inverse distances", features):
+        model = DerivativeGP(X[train][:100], y[train][:100], grad=G[train][:100], **options)
+        fit(model, progress=False)
+        error = model.posterior(X[~train][:200], operators=gradient(27)).mean - G[~train][:200]
+        print(f"Ethanol, {name}: force RMSE {error.square().mean().sqrt():.2f} kcal/mol/Å")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    print("| Data | Model | RMSE/std, split 0 | Coverage | Mean of 5 splits | Coverage |")
+    for name, source in SETS.items():
+        for model in MODELS:
+            results = np.array([hold_out(load(folder, *source), model, seed) for seed in range(5)])
+            cells = (f"{error:.3g} | {covered:.0%}" for error, covered in (results[0], results.mean(0)))
+            print(f"| {name} | {model} | {' | '.join(cells)} |", flush=True)
+    ethanol(folder)
