@@ -66,7 +66,7 @@ def lapack_seconds(size: int) -> float:
 
 
 def report(work: str, ours: float, reference: str, theirs: float) -> None:
-    print(f"| {work} | {1e3 * ours:.1f} | {reference} | {1e3 * theirs:.1f} | {ours / theirs:.3g} |")
+    print(f"| {work} | {1e3 * ours:.1f} | {reference} | {1e3 * theirs:.1f} | {ours / theirs:.3g} |", flush=True)
 
 
 def morris(device: str) -> None:
@@ -118,10 +118,10 @@ def knowledge_gradient(device: str) -> None:
     function = FUNCTIONS["Rosenbrock-4"]
     X, y, _ = function.sample(300, 0, device)
     models = model_of("Rosenbrock-4", 60, device), SingleTaskGP(X, y[:, None])
-    for restarts in 10, 256:
+    for restarts in 1, 10:
         candidates = torch.rand(restarts, 17, 4, dtype=X.dtype, device=device, requires_grad=True)
         ours, theirs = (
-            seconds(lambda kg=qKnowledgeGradient(m, 16), x=candidates: kg(x).sum().backward(), 20)
+            seconds(lambda kg=qKnowledgeGradient(m, 16), x=candidates: kg(x).sum().backward(), 9)
             for m in models
         )
         report(f"qKG and gradient, {restarts} candidates", ours, "`SingleTaskGP`", theirs)

@@ -1,7 +1,7 @@
 """`fit`: chooses a model's hyperparameters, noise and warp."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,7 +11,8 @@ from tqdm.auto import tqdm
 
 from ..models.base import DerivativeModel
 from ..validation import Z_95, leave_one_out
-from .objective import Candidate, Progress, state_of
+from .choices import choose
+from .objective import Candidate, Progress, best_of, state_of
 from .optimisers import METHODS
 from .search import Search
 from .signs import check_signs
@@ -122,13 +123,15 @@ def _run(model: DerivativeModel, search: Search, check_sign: bool) -> Candidate:
     )
     if (values == values[:1]).all() and not slopes.any():
         # Flat data would drive the variance to zero, so only the constant is learned.
-        objective = search.objective(initial)
-        objective._settle(values.new_zeros(()) if objective.constant else None, None)
+        search.objective(initial).settle(0.0, None)
         return Candidate(0, state_of(search.prior), True)
-    chosen = search.choose(initial)
+    is_final = search.likelihood.solver is full.solver
+    if not is_final and len(full.data) > CHEAP_ROWS:
+        search = replace(search, patience=4, tolerance=1e-3)
+    finalists = choose(search, initial)
     if check_sign:
-        check_signs(search, chosen)
-    return chosen if search.likelihood.solver is full.solver else polish(search, full, chosen)
+        check_signs(search, best_of(*finalists))
+    return best_of(*finalists) if is_final else polish(search, full, finalists)
 
 
 @torch.no_grad()

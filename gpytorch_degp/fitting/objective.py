@@ -1,5 +1,6 @@
 """The loss as an optimiser sees it, and a record of the best hyperparameters so far."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,12 +14,15 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from tqdm.auto import tqdm
 
+from ..dataset import Dataset
 from ..models.base import Likelihood
 from ..models.prior import Prior, misfit, negative_log_likelihood
+from ..operators import MAX_ORDER
 from ..solvers.solver import Evidence
 from .coordinates import Coordinates
 
 NOISE_HURDLE = 3.0  # nats that each noise level must gain
+NOISE_HURDLE_PER_ROW = 0.02  # on top: many rows can show a gain too thin to improve predictions
 WARP_HURDLE = 3.0  # nats that a warp must gain, beyond its prior
 MIN_VARIANCE = 1e-24  # of the kernel, relative to the data's; reached if the mean fits exactly
 
@@ -35,6 +39,11 @@ class Candidate(NamedTuple):
 
 def best_of(*candidates: Candidate) -> Candidate:
     return min(candidates, key=lambda candidate: candidate.score)
+
+
+def noise_hurdles(data: Dataset) -> Tensor:
+    """The nats that noise must gain at each order, `(MAX_ORDER + 1,)`."""
+    return NOISE_HURDLE + NOISE_HURDLE_PER_ROW * data.orders.bincount(minlength=MAX_ORDER + 1)
 
 
 def state_of(prior: Prior) -> State:
@@ -70,7 +79,7 @@ class Objective:
         fixed: list[Parameter] = [mean.raw_constant] if self.constant else []
         fixed += [kernel.raw_outputscale] if self.scalable and self.exact else []
         self.coordinates = Coordinates(prior, data.points, fixed, max_noise)
-        self.hurdle = NOISE_HURDLE * int(prior.noise.active.sum())
+        self.hurdle = float(noise_hurdles(data)[prior.noise.active].sum())
         self.hurdle += WARP_HURDLE * (prior.warp.automatic and prior.warp.enabled)
         self.best = Candidate(math.inf, state_of(prior))
         self._centre = prior.standardised(data.values[data.orders == 0].mean(), True)
@@ -92,7 +101,7 @@ class Objective:
         score = loss.item() + self.hurdle
         if not (math.isfinite(score) and np.isfinite(slope).all()):
             return math.inf, np.zeros_like(theta)
-        self._settle(shift, scale)
+        self.settle(shift, scale)
         if score < self.best.score:
             self.best = Candidate(score, state_of(self.prior))
             if self.likelihood is self.progress.likelihood:
@@ -103,20 +112,18 @@ class Objective:
     def guess_scale(self) -> None:
         """Move the output scale of noisy data toward its optimum, which has no closed form."""
         if self.scalable and not self.exact:
-            self._settle(*self._loss(rescaled=True)[1:])
+            with contextlib.suppress(torch.linalg.LinAlgError):  # the score will be infinite
+                self.settle(*self._loss(rescaled=True)[1:])
 
-    def _loss(self, rescaled: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def _loss(self, rescaled: bool) -> tuple[Tensor, Tensor | float, Tensor | float | None]:
+        """The loss with the best constant and, if `rescaled`, output scale; and those two."""
         prior, data = self.prior, self.likelihood.data
-        self._settle(
-            self._centre * 0 if self.constant else None,
-            self._centre.new_ones(()) if rescaled else None,
-        )
+        self.settle(0.0, 1.0 if rescaled else None)
         vectors = prior.vectors(data)
         if self.constant:
             vectors = torch.cat([vectors, (data.orders == 0)[None]])
-        evidence = self.likelihood.evidence(prior, vectors)
-        logdet, gram, count = evidence
-        shift, scale = gram[0, 1] / gram[1, 1] if self.constant else None, None
+        logdet, gram, count = evidence = self.likelihood.evidence(prior, vectors)
+        shift, scale = gram[0, 1] / gram[1, 1] if self.constant else 0.0, None
         if rescaled:
             scale = (misfit(gram) / count).clamp_min(MIN_VARIANCE)
             evidence = Evidence(logdet + count * scale.log(), gram / scale, count)
@@ -124,9 +131,9 @@ class Objective:
         return loss + prior.penalty(), shift, scale
 
     @torch.no_grad()
-    def _settle(self, shift: Tensor | None, scale: Tensor | None) -> None:
+    def settle(self, shift: Tensor | float, scale: Tensor | float | None) -> None:
         """Set the constant and the output scale, relative to the data's mean and variance."""
-        if shift is not None:
+        if self.constant:
             self.prior.mean_module.raw_constant.copy_(self._centre + shift)
         if scale is not None:
             kernel = self.prior.kernel

@@ -16,6 +16,7 @@ METHODS = [*WITH_GRADIENTS, "COBYLA", "COBYQA", "Nelder-Mead", "Powell", GLOBAL]
 
 MAX_EVALUATIONS = 500
 FAILED = 1e3  # the score per row that stands in for infinity, which line searches cannot use
+DAMPING = 0.02  # least curvature per row, so that flat directions take no wild steps
 GLOBAL_REACH = 4.0  # around the start, in each coordinate; mostly a factor of e⁴ either way
 
 
@@ -51,26 +52,24 @@ def descend(
         theta = wanted.clip(coordinates.lower, coordinates.upper)
         score, slope = objective(theta, uses_gradient)
         history.append(objective.best.score)
-        if method == "L-BFGS-B" and len(history) > patience:
-            if history[-patience - 1] - history[-1] < tolerance:
-                raise _Stop
-        score = FAILED + objective.best.score / rows if math.isinf(score) else score / rows
+        stalled = len(history) > patience and history[-patience - 1] - history[-1] < tolerance
+        if stalled and method == "L-BFGS-B":
+            raise _Stop
+        score = FAILED if math.isinf(score) else score / rows
         slope = np.where(np.isclose(wanted, theta), slope, 0)
         return (score, forward(slope) / rows) if uses_gradient else score
 
-    bounded = curvature is None and method not in ("BFGS", "CG")
-    bounds = Bounds(coordinates.lower - start, coordinates.upper - start) if bounded else None
-    own = {
-        "L-BFGS-B": {"maxfun": MAX_EVALUATIONS, "maxcor": 30, "ftol": 1e-12, "gtol": 1e-6},
-        "Nelder-Mead": {"initial_simplex": np.eye(len(start) + 1, len(start), -1) / 2}
-        if method == "Nelder-Mead"
-        else {},
-    }
+    bounds = Bounds(coordinates.lower - start, coordinates.upper - start)
+    if curvature is not None:  # with any finite bounds, L-BFGS-B's first step is Newton's
+        bounds = Bounds(-1e3, 1e3)
+    options = {"maxfun": MAX_EVALUATIONS, "maxcor": 30, "ftol": 1e-12, "gtol": 1e-6}
+    if method != "L-BFGS-B":
+        simplex = {"initial_simplex": np.eye(len(start) + 1, len(start), -1) / 2}
+        options = simplex if method == "Nelder-Mead" else {}
     converged = True
     with contextlib.suppress(_Stop):
-        result = minimize(
-            fun, 0 * start, method=method, jac=uses_gradient, bounds=bounds, options=own.get(method)
-        )
+        limits = None if method in ("BFGS", "CG") else bounds
+        result = minimize(fun, 0 * start, (), method, uses_gradient, bounds=limits, options=options)
         converged = bool(result.success) or (method == "L-BFGS-B" and result.status == 2)
     return objective.best._replace(converged=converged and math.isfinite(objective.best.score))
 
@@ -113,6 +112,6 @@ def _identity(step: NDArray) -> NDArray:
 def _whitening(curvature: NDArray) -> Callable[[NDArray], NDArray]:
     """The symmetric map under which `curvature` becomes a multiple of the identity."""
     values, vectors = np.linalg.eigh(curvature)
-    values = np.abs(values) + 1e-3
+    values = np.abs(values) + DAMPING
     matrix = vectors / np.sqrt(values) @ vectors.T
     return lambda step: matrix @ step

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from .objective import Candidate
+from .choices import choose
+from .objective import Candidate, best_of
 from .search import Search
 
 SIGN_HURDLE = 12.0  # nats
@@ -19,9 +20,9 @@ def check_signs(search: Search, chosen: Candidate) -> None:
     given = search.screen(pool)[0]
     for negated in [data.orders == 1, data.orders > 0][: data.max_order]:
         flipped = replace(data, values=torch.where(negated, -data.values, data.values))
-        other = search.on(replace(search.likelihood, data=flipped))
+        other = replace(search, likelihood=replace(search.likelihood, data=flipped))
         if other.screen(pool)[0].score < given.score:
-            gain = chosen.score - other.choose(chosen.state).score
+            gain = chosen.score - best_of(*choose(other, chosen.state)).score
             if gain > SIGN_HURDLE:
                 raise ValueError(
                     "The sign of the derivatives seems to be wrong: negated, they explain the "

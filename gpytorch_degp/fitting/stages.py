@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from math import inf
 
 import torch
 
@@ -11,9 +12,10 @@ from ..models.groups import balanced_clusters
 from ..models.prior import is_wide
 from ..rows import Rows
 from ..solvers.submodels import Partition, Submodels
+from .choices import pruned
 from .objective import Candidate, best_of
 from .optimisers import curvature_of
-from .search import NOISE_LEVELS, Search
+from .search import ANY_NOISE, NOISE_LEVELS, USUAL_NOISE, Search
 
 CHEAP_ROWS, CHEAP_POINTS = 600, 300
 SCOUT_ROWS, GROUP_ROWS = 3000, 200
@@ -36,21 +38,27 @@ def scout_for(model: DerivativeModel, full: Likelihood) -> Likelihood:
     return Likelihood(partition.data, partial(Submodels, partition=partition, composite=True))
 
 
-def polish(scout: Search, full: Likelihood, chosen: Candidate) -> Candidate:
-    """Minimise the full loss from the scout's choice, preconditioned by the scout's curvature."""
-    final = replace(scout.on(full), patience=3 if len(full.data) > CHEAP_ROWS else scout.patience)
+def polish(scout: Search, full: Likelihood, finalists: list[Candidate]) -> Candidate:
+    """Minimise the full loss from the best finalist, preconditioned by the scout's curvature."""
+    costly = len(full.data) > CHEAP_ROWS
+    final = replace(scout, likelihood=full, patience=3 if costly else scout.patience)
+    scout.progress.likelihood, scout.progress.best = full, best_of(*finalists)._replace(score=inf)
+    limit = ANY_NOISE if any(scout.noise(c.state) > 1.01 * USUAL_NOISE for c in finalists) else USUAL_NOISE
 
-    def descend(candidate: Candidate) -> Candidate:
-        objective = scout.objective(candidate.state)
-        cheap = len(full.data) <= CHEAP_ROWS or len(objective.coordinates.lower) > MAX_CURVATURE
-        ratio = len(full.data) / len(scout.likelihood.data)
-        curvature = None if cheap else ratio * curvature_of(objective)
-        return final.descend(candidate.state, scout._limit(candidate), curvature)
+    def descend(start: Candidate) -> Candidate:
+        objective, curvature = scout.objective(start.state), None
+        if costly and len(objective.coordinates.lower) <= MAX_CURVATURE:
+            curvature = curvature_of(objective) * len(full.data) / len(scout.likelihood.data)
+        return final.descend(start.state, limit, curvature)
 
-    scout.progress.likelihood, scout.progress.best = full, chosen._replace(score=torch.inf)
-    best = descend(chosen)
-    if scout._is_noisy(best.state) or not final.optional.any():
-        return final.pruned(best)
-    # The full data can reveal noise too faint for the scout.
-    noisy = best_of(*(final.score(final.with_noise(best.state, s)) for s in NOISE_LEVELS[1:]))
-    return final.pruned(descend(noisy)) if noisy.score < best.score else best
+    leader = best_of(*finalists)
+    if scout.noise(leader.state):
+        # The scout takes for noise some of what the full data can explain: try less of it too.
+        quieter = [final.with_noise(c.state, NOISE_LEVELS[1]) for c in finalists if c is not leader]
+        best = descend(best_of(*map(final.score, [leader.state, *quieter])))
+    else:
+        best = descend(leader)
+        # The full data can reveal noise too faint for the scout.
+        near = final.with_best_noise(best) if final.optional.any() else None
+        best = best if near is None else best_of(best, descend(near))
+    return pruned(final, best, limit)

@@ -9,7 +9,7 @@ from torch.linalg import solve_triangular
 
 NUGGET = 1e-13  # relative to the diagonal; a larger one costs accuracy on exact data
 MAX_NUGGET = 1e-3
-INVERSE_BLOCK = 256
+INVERSE_BLOCK = 192
 
 
 @torch.no_grad()
@@ -68,18 +68,20 @@ def log_determinant(L: Tensor) -> Tensor:
     return 2 * L.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
 
-def inverse(L: Tensor) -> Tensor:
-    """(LLᵀ)⁻¹ by Takahashi's recurrence, whose work is nearly all in matrix products."""
-    Z = L.new_empty(L.shape)
-    for start in reversed(range(0, L.shape[-1], INVERSE_BLOCK)):
-        own, rest = slice(start, start + INVERSE_BLOCK), slice(start + INVERSE_BLOCK, None)
-        corner = L[..., own, own]
-        T = unwhiten(L[..., rest, own], corner)
-        below = -(Z[..., rest, rest] @ T)
-        root = unwhiten(torch.eye(corner.shape[-1], dtype=L.dtype, device=L.device), corner)
-        top = root.mT @ root - T.mT @ below
-        Z[..., rest, own], Z[..., own, rest] = below, below.mT
-        Z[..., own, own] = (top + top.mT) / 2
+def inverse(L: Tensor, factor: Tensor) -> Tensor:
+    """factor × L⁻ᵀL⁻¹ for L `(b, N, N)`: LAPACK's potri, with nearly all the work in products.
+
+    Takahashi's recurrence is shorter, but loses the gradient when K is ill-conditioned.
+    """
+    Z = L.new_zeros(L.shape)
+    Z.diagonal(dim1=-2, dim2=-1).fill_(1)
+    blocks = [(start, start + INVERSE_BLOCK) for start in range(0, L.shape[-1], INVERSE_BLOCK)]
+    for i, j in blocks:  # forward substitution, skipping the zeros of L⁻¹
+        Z[:, i:j, :j] = row = whiten(Z[:, i:j, :j].mT, L[:, i:j, i:j]).mT
+        Z[:, j:, :j].baddbmm_(L[:, j:, i:j], row, alpha=-1)
+    for i, j in blocks:  # each line of the product overwrites one that is no longer needed
+        Z[:, i:j, :j] = row = (Z[:, i:, i:j].mT @ Z[:, i:, :j]).mul_(factor)
+        Z[:, :i, i:j] = row[..., :i].mT
     return Z
 
 
@@ -104,12 +106,9 @@ class _GaussianTerms(torch.autograd.Function):
         L, white, nugget = ctx.saved_tensors
         alpha = unwhiten(white, L)
         of_B = (of_gram + of_gram.mT) @ alpha
-        of_K = inverse(L).mul_(of_logdet[..., None, None])
-        batch = of_K.shape[:-2].numel()
-        of_K.view(batch, *of_K.shape[-2:]).baddbmm_(
-            alpha.reshape(batch, *alpha.shape[-2:]).mT,
-            of_B.reshape(batch, *alpha.shape[-2:]),
-            alpha=-0.5,
-        )
+        batch = of_logdet.numel()
+        L_flat, left, right = (t.reshape(batch, *t.shape[-2:]) for t in (L, alpha, of_B))
+        of_K = inverse(L_flat, of_logdet.reshape(batch, 1, 1))
+        of_K = of_K.baddbmm_(left.mT, right, alpha=-0.5).view(L.shape)
         of_noise = of_K.diagonal(dim1=-2, dim2=-1).clone()
         return of_K, of_noise, nugget * of_noise, of_B

@@ -13,7 +13,7 @@ from ..rows import Rows
 from .cholesky import NUGGET, factorise, gaussian_terms, unwhiten, whiten
 from .solver import Evidence, Factors, Solver, System, require_memory
 
-CPU_TILE, GPU_TILE = 600, 8192  # rows; a tile's temporaries should stay in the cache
+CPU_TILE, GPU_TILE = 512, 8192  # rows; a tile's temporaries should stay in the cache
 
 
 class Dense(Solver):
