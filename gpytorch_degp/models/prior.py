@@ -24,7 +24,9 @@ from .noise import Noise
 from .scaling import Scaling
 
 WIDE_ROWS = 3000
-LENGTHSCALE_SPREAD = 2.0  # of the default kernel's log-normal prior
+# The default kernel's log lengthscales are normal about their mean, and that about a typical one.
+# Independent priors would pull on the mean d times over.
+LENGTHSCALE_SPREAD, MEAN_LENGTHSCALE_SPREAD = 2.0, 4.0
 
 
 class OptionalWarp(Module):
@@ -138,8 +140,9 @@ class Prior:
             for _, owner, prior, value, _ in getattr(module, "named_priors", tuple)():
                 total = total - prior.log_prob(value(owner)).sum()
         if self.default_kernel:
-            ratio = self.kernel.base_kernel.lengthscale / typical_lengthscale(self.scaling)
-            total = total + (ratio.log() / LENGTHSCALE_SPREAD).square().sum() / 2
+            logs = (self.kernel.base_kernel.lengthscale / typical_lengthscale(self.scaling)).log()
+            spread = ((logs - logs.mean()) / LENGTHSCALE_SPREAD).square().sum()
+            total = total + (spread + (logs.mean() / MEAN_LENGTHSCALE_SPREAD).square()) / 2
         return total
 
     def _is_isotropic(self, data: Dataset) -> bool:

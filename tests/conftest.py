@@ -1,0 +1,28 @@
+import os
+import tempfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=15,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# BoTorch compiles an extension on first use, and a killed build would leave its lock behind.
+_EXTENSIONS = tempfile.TemporaryDirectory()
+os.environ["TORCH_EXTENSIONS_DIR"] = _EXTENSIONS.name
+os.environ["MPLBACKEND"] = "Agg"
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests run one process per core
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

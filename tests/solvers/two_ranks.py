@@ -1,0 +1,35 @@
+"""Run by each rank of `test_ranks`, and by the test itself in one process."""
+
+import sys
+
+import torch
+
+from gpytorch_degp import DerivativeGP, MultiSubmodel, Partial, Trend
+from tests.helpers import VALUE, quiet_fit, sample, uniform
+
+
+def results(distributed):
+    X, y, G = sample(12, 2, f=lambda X: torch.sin(7 * X).prod(-1))
+    model = DerivativeGP(X, y, grad=G, mean_module=Trend(0), warp=None)
+    model.covar_module.base_kernel.lengthscale = 0.3
+    found = {}
+    for groups in 1, 3:  # one group leaves a rank with nothing
+        ensemble, X = MultiSubmodel(model, groups, distributed=distributed), uniform(4, 2, seed=1)
+        loss = ensemble.loss()
+        posterior = ensemble.posterior(X.requires_grad_(), operators=[VALUE, Partial(1)])
+        found[groups] = [
+            loss,
+            *torch.autograd.grad(loss, list(model.covar_module.parameters())),
+            posterior.mean,
+            posterior.distribution.covariance_matrix,
+            *torch.autograd.grad(posterior.variance.sum(), X),
+        ]
+    quiet_fit(ensemble)
+    found["fitted"] = [ensemble.posterior(X).mean, ensemble.posterior(X).variance]
+    return found, len(ensemble.partition.groups)
+
+
+if __name__ == "__main__":
+    torch.distributed.init_process_group("gloo")
+    torch.save(results(distributed=True), f"{sys.argv[1]}/{torch.distributed.get_rank()}.pt")
+    torch.distributed.destroy_process_group()
