@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ..kernels.lengthscales import lengthscales_in
-from ..kernels.warps import InputWarp
 from ..models.prior import Prior
 from ..rows import Rows
 
@@ -73,7 +72,11 @@ class Coordinates:
         )
         modules = [prior.kernel, prior.mean_module, *[prior.warp] * prior.warp.enabled]
         entries = {id(e.parameter): e for e in (*_entries(torch.nn.ModuleList(modules)), noise)}
-        for kernel, span, _ in lengthscales_in(prior.kernel, prior.scaling(Rows(points)).X):
+        inputs = prior.scaling(Rows(points)).X
+        for name, limits in prior.warp.map.limits(inputs).items() if prior.warp.enabled else ():
+            entry = entries[id(getattr(prior.warp.map, name))]
+            entry.lower, entry.upper = limits
+        for kernel, span, _ in lengthscales_in(prior.kernel, inputs):
             if (entry := entries[id(kernel.raw_lengthscale)]).logarithmic:
                 entry.lower, entry.upper = ((share * span).log() for share in LENGTHSCALE_RANGE)
         skipped = {id(parameter) for parameter in fixed}
@@ -108,10 +111,8 @@ class Coordinates:
 
 def _entries(root: Module) -> Iterator[_Entry]:
     for module in root.modules():
-        limits = module.limits if isinstance(module, InputWarp) else {}
         for name, parameter in module.named_parameters(recurse=False):
-            constraint = getattr(module, f"{name}_constraint", None)
-            yield _Entry(parameter, constraint, *limits.get(name, (-math.inf, math.inf)))
+            yield _Entry(parameter, getattr(module, f"{name}_constraint", None))
 
 
 def _joined(parts: list[Tensor] | tuple[Tensor, ...]) -> NDArray:

@@ -9,6 +9,8 @@ from torch.nn.functional import logsigmoid
 
 from ..arrays import ArrayLike, as_points
 
+Limits = dict[str, tuple[float, Tensor | float]]
+
 
 class InputWarp(torch.nn.Module):
     """A trainable map of each input on its own. Subclasses define `shape`.
@@ -20,8 +22,6 @@ class InputWarp(torch.nn.Module):
 
     lower: Tensor
     width: Tensor
-    limits: dict[str, tuple[float, float]] = {}  # noqa: RUF012
-    """Bounds on each parameter, by name, for `fit`."""
 
     def __init__(self, X: ArrayLike) -> None:
         super().__init__()
@@ -42,6 +42,10 @@ class InputWarp(torch.nn.Module):
         """A weak prior toward no warping, in nats."""
         return self.lower.new_zeros(())
 
+    def limits(self, X: Tensor) -> Limits:
+        """Bounds on each parameter, by name, for fitting data at `X`."""
+        return {}
+
     def starts(self, X: Tensor) -> list[dict[str, Tensor]]:
         """Parameter values from which to fit data at `X`."""
         return [{name: value.detach().clone() for name, value in self.named_parameters()}]
@@ -59,8 +63,8 @@ class AsinhWarp(InputWarp):
         X: Points `(n, d)` that give each input's range.
     """
 
-    limits = {"log_strength": (-5.0, 3.3), "tilt": (-2.0, 2.0)}  # noqa: RUF012
     NEARLY_LINEAR = math.log(0.5)
+    RESOLUTION = 2.0
     UNEVEN = 6.0  # nats by which a logarithm must even out an input to be tried as a start
 
     def __init__(self, X: ArrayLike) -> None:
@@ -81,10 +85,22 @@ class AsinhWarp(InputWarp):
     def penalty(self) -> Tensor:
         return (self.strength + self.tilt.square() / 2).sum()
 
+    def limits(self, X: Tensor) -> Limits:
+        """A warp that is sharper than the spacing of the points only singles one of them out."""
+        strongest = self.RESOLUTION * math.log(len(X) + 2) + self._evening(X).abs()
+        return {"log_strength": (-5.0, strongest.log()), "tilt": (-2.0, 2.0)}
+
     def starts(self, X: Tensor) -> list[dict[str, Tensor]]:
         """Nearly linear; and logarithmic for inputs whose points crowd toward one end."""
-        linear = torch.full_like(self.lower, self.NEARLY_LINEAR)
+        linear, evening = torch.full_like(self.lower, self.NEARLY_LINEAR), self._evening(X)
         starts = [{"log_strength": linear, "tilt": torch.zeros_like(linear)}]
+        if evening.any():
+            log_strength = torch.where(evening != 0, evening.abs().log(), linear)
+            starts.append({"log_strength": log_strength, "tilt": evening.sign()})
+        return starts
+
+    def _evening(self, X: Tensor) -> Tensor:
+        """The strength of the logarithm that evens out each input, signed as its tilt; or 0."""
         u = (X - self.lower) / self.width
         from_end = torch.stack([u, 1 - u])[:, None].clamp(0, 1)
         strengths = torch.arange(1.0, 25.0, device=X.device, dtype=X.dtype)
@@ -94,11 +110,7 @@ class AsinhWarp(InputWarp):
         evenness = slopes.log().sum(-2) - slopes.log().amax(-2)
         gain, best = evenness.flatten(0, 1).max(0)
         uneven = (gain > self.UNEVEN) & (u.amax(0) > u.amin(0))
-        if uneven.any():
-            log_strength = torch.where(uneven, strengths[best % len(strengths)].log(), linear)
-            tilt = torch.where(best < len(strengths), 1, -1) * uneven
-            starts.append({"log_strength": log_strength, "tilt": tilt.to(linear)})
-        return starts
+        return torch.cat([strengths, -strengths])[best] * uneven
 
 
 class KumaraswamyWarp(InputWarp):
@@ -112,8 +124,6 @@ class KumaraswamyWarp(InputWarp):
         X: Points `(n, d)` that give each input's range.
     """
 
-    limits = {"log_a": (-2.0, 2.0), "log_b": (-2.0, 2.0)}  # noqa: RUF012
-
     def __init__(self, X: ArrayLike) -> None:
         super().__init__(X)
         self.log_a = Parameter(torch.zeros_like(self.lower))
@@ -125,6 +135,9 @@ class KumaraswamyWarp(InputWarp):
 
     def penalty(self) -> Tensor:
         return (self.log_a.square() + self.log_b.square()).sum() / 2
+
+    def limits(self, X: Tensor) -> Limits:
+        return {"log_a": (-2.0, 2.0), "log_b": (-2.0, 2.0)}
 
     def _logit(self, u: Tensor) -> Tensor:
         log_v = logsigmoid(20 * torch.tanh((u - 0.5) / 5))

@@ -65,19 +65,26 @@ class Predictor(ABC):
     def noise(self, rows: Rows, stated_too: bool = True) -> Tensor:
         """The noise variance of new measurements, `(..., size)`.
 
-        It is the mean over the data of the same order, or only the learned level.
+        It is the mean over data of the same kind, or only the learned level.
         """
-        unit = self.prior.noise_unit(self.data)
-        by_order = self.prior.learned_noise
+        data, unit = self.data, self.prior.noise_unit(self.data)
+        by_order, noise = self.prior.learned_noise, self.solver.system.noise
         if stated_too:
-            unit_noise = self.solver.system.noise / self.data.ray_lengths(unit) ** 2
-            by_order = mean_by_order(unit_noise, self.data)
+            by_order = mean_by_order(noise / data.ray_lengths(unit) ** 2, data)
+        by_axis = by_order[1] / unit**2
+        if stated_too and data.max_order:
+            partial = (data.orders == 1) & (data.directions[:, 0] < data.dim)
+            axes = data.directions[partial, 0]
+            by_axis = by_axis.scatter_reduce(0, axes, noise[partial], "mean", include_self=False)
         lengths = torch.ones_like(rows.value_part())
         order = torch.zeros_like(lengths)
         for ray, idle in rows.slots:
             idle = torch.zeros_like(order) if idle is None else idle
             lengths, order = lengths * ((ray / unit).square().sum(-1) + idle), order + 1 - idle
-        return rows.flatten(by_order[order.long()] * lengths)
+        result = by_order[order.long()] * lengths
+        if rows.slots:
+            result = torch.where(order == 1, rows.slots[0].ray.square() @ by_axis, result)
+        return rows.flatten(result)
 
 
 class Exact(Predictor):
@@ -155,9 +162,9 @@ class Conditioned(Predictor):
             self.of_rows = base.explained(rows)
             matrix = base.covariance(rows, rows, self.of_rows, self.of_rows)
             matrix = matrix * self.seen[..., None] * self.seen[..., None, :]
-            matrix, noise = torch.broadcast_tensors(matrix, (noise * self.seen)[..., None])
-            prior = self.kernel.diagonal(rows) * self.seen
-            self.factor = cholesky(matrix.contiguous(), noise[..., 0], prior)
+            noise, prior = noise * self.seen, self.kernel.diagonal(rows) * self.seen
+            matrix = matrix + torch.zeros_like(noise)[..., None]  # the noise may add a batch
+            self.factor = cholesky(matrix, noise, prior)
             surprise = (values.nan_to_num() - base.mean(rows)) * self.seen
             self.surprise = whiten(surprise[..., None, :], self.factor)[..., 0, :]
 
