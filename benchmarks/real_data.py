@@ -67,6 +67,8 @@ if __name__ == "__main__":
     for name, source in SETS.items():
         for model in MODELS:
             results = np.array([hold_out(load(folder, *source), model, seed) for seed in range(5)])
-            cells = (f"{error:.3g} | {covered:.0%}" for error, covered in (results[0], results.mean(0)))
+            cells = (
+                f"{error:.3g} | {covered:.0%}" for error, covered in (results[0], results.mean(0))
+            )
             print(f"| {name} | {model} | {' | '.join(cells)} |", flush=True)
     ethanol(folder)

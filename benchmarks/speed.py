@@ -66,7 +66,10 @@ def lapack_seconds(size: int) -> float:
 
 
 def report(work: str, ours: float, reference: str, theirs: float) -> None:
-    print(f"| {work} | {1e3 * ours:.1f} | {reference} | {1e3 * theirs:.1f} | {ours / theirs:.3g} |", flush=True)
+    print(
+        f"| {work} | {1e3 * ours:.1f} | {reference} | {1e3 * theirs:.1f} | {ours / theirs:.3g} |",
+        flush=True,
+    )
 
 
 def morris(device: str) -> None:
@@ -76,7 +79,9 @@ def morris(device: str) -> None:
     step, peer_step = seconds(step_of(model)), seconds(peer.step, 3)
     report("Step", step, "peer step", peer_step)
     report("Step", step, "LAPACK potrf + potri, CPU", lapack_seconds(2100))
-    report("Step, 10 groups", seconds(step_of(MultiSubmodel(model, 10)), 20), "peer step", peer_step)
+    report(
+        "Step, 10 groups", seconds(step_of(MultiSubmodel(model, 10)), 20), "peer step", peer_step
+    )
     for warp in None, "auto":
         fresh = model_of("Morris", 100, device, warp=warp)
         time = seconds(partial(fit, fresh, progress=False), 1, warm_up=False)
@@ -115,14 +120,16 @@ def prediction(device: str) -> None:
 
 
 def knowledge_gradient(device: str) -> None:
+    def backward(acquisition: qKnowledgeGradient, X: torch.Tensor) -> None:
+        acquisition(X).sum().backward()
+
     function = FUNCTIONS["Rosenbrock-4"]
     X, y, _ = function.sample(300, 0, device)
     models = model_of("Rosenbrock-4", 60, device), SingleTaskGP(X, y[:, None])
     for restarts in 1, 10:
         candidates = torch.rand(restarts, 17, 4, dtype=X.dtype, device=device, requires_grad=True)
         ours, theirs = (
-            seconds(lambda kg=qKnowledgeGradient(m, 16), x=candidates: kg(x).sum().backward(), 9)
-            for m in models
+            seconds(partial(backward, qKnowledgeGradient(m, 16), candidates), 9) for m in models
         )
         report(f"qKG and gradient, {restarts} candidates", ours, "`SingleTaskGP`", theirs)
 

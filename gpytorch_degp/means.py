@@ -27,7 +27,7 @@ class Trend(Mean):
         super().__init__()
         if not isinstance(degree, Integral) or degree < 0:
             raise ValueError(f"degree is {degree!r}; expected an integer ≥ 0.")
-        self.degree = degree
+        self.degree: int = int(degree)
 
     def basis(self, X: Tensor) -> Tensor:
         """The monomials h, `(..., n, p)`, by rising degree: 1, x₀, x₁, …, x₀², x₀x₁, …"""

@@ -26,7 +26,11 @@ def normal(*shape, seed=0):
 
 
 def smooth(X):
-    return torch.sin(3 * X[..., 0]) + X[..., X.shape[-1] // 2] * torch.cos(2 * X[..., -1]) + X.square().mean(-1)
+    return (
+        torch.sin(3 * X[..., 0])
+        + X[..., X.shape[-1] // 2] * torch.cos(2 * X[..., -1])
+        + X.square().mean(-1)
+    )
 
 
 def sample(n, d, seed=0, f=smooth):

@@ -52,6 +52,9 @@ class qDerivativeVarianceReduction(AcquisitionFunction):
         X_pending: Points being evaluated now, `(p, d)`.
     """
 
+    model: DerivativeGP
+    mc_points: Tensor
+
     def __init__(
         self,
         model: DerivativeGP,
@@ -65,7 +68,7 @@ class qDerivativeVarianceReduction(AcquisitionFunction):
         self.set_X_pending(X_pending)
 
     @concatenate_pending_points
-    @t_batch_mode_transform()
+    @t_batch_mode_transform()  # type: ignore[arg-type]
     def forward(self, X: Tensor) -> Tensor:
         # Variances do not depend on what is measured, so one fantasy at the mean is exact.
         fantasy = self.model.fantasize(X, _AtMean(torch.Size([1])), operators=self.operators)
@@ -74,7 +77,7 @@ class qDerivativeVarianceReduction(AcquisitionFunction):
 
 
 class _AtMean(MCSampler):
-    def forward(self, posterior: Posterior) -> Tensor:
+    def forward(self, posterior: Any) -> Tensor:
         return posterior.mean[None]
 
 

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from scipy import stats
 from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 from ..models.base import DerivativeModel
-from ..validation import Z_95, leave_one_out
+from .calibration import variance_scale
 from .choices import choose
 from .objective import Candidate, Progress, best_of, state_of
 from .optimisers import METHODS
@@ -108,7 +107,7 @@ def fit(
     if calibrate is None:
         calibrate = prior.default_kernel and not (full.data.variances > 0).any()
     if calibrate:
-        model.variance_scale.fill_(_variance_scale(model))
+        model.variance_scale.fill_(variance_scale(model))
     noise = {order: level for order, level in enumerate(prior.noise.levels.tolist()) if level}
     scale = float(model.variance_scale)
     return FitReport(
@@ -151,13 +150,3 @@ def _adopt(model: DerivativeModel, earlier: DerivativeModel) -> None:
         if target.requires_grad:
             target.copy_(source)
     own.noise.active |= other.noise.active.to(own.noise.active) & own.noise.learned
-
-
-def _variance_scale(model: DerivativeModel) -> float:
-    """The mean squared standardised error, widened as Student's t is for so few of them."""
-    data = model.marginal_likelihood.data
-    if (count := len(data.point[data.orders == 0].unique())) < 3:
-        return 1.0
-    result = leave_one_out(model)
-    squares = (result.errors.square() / result.variance).nan_to_num(1, 1)
-    return max(1.0, float(squares.mean())) * float(stats.t.ppf(0.975, count - 1) / Z_95) ** 2

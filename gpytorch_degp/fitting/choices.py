@@ -30,7 +30,7 @@ def pruned(search: Search, candidate: Candidate, max_noise: float) -> Candidate:
         search.prior.modules.load_state_dict(candidate.state)
         if noise.active[order]:
             noise.active[order] = False
-            trial = search.score(state_of(search.prior))
+            trial = search.judged(search.score(state_of(search.prior)))
             if trial.score < candidate.score:
                 candidate = trial._replace(converged=candidate.converged)
             elif trial.score < candidate.score + hurdles[order] / 2:

@@ -82,7 +82,7 @@ class Objective:
         self.hurdle = float(noise_hurdles(data)[prior.noise.active].sum())
         self.hurdle += WARP_HURDLE * (prior.warp.automatic and prior.warp.enabled)
         self.best = Candidate(math.inf, state_of(prior))
-        self._centre = prior.standardised(data.values[data.orders == 0].mean(), True)
+        self._centre = prior.standardised(data.values[data.orders == 0].mean(), 1.0)
         self._variance = (prior.noise.size[0] / prior.scaling.y_std) ** 2
 
     def __call__(self, theta: NDArray, gradient: bool = True) -> tuple[float, NDArray]:
@@ -144,9 +144,8 @@ class Objective:
 def _is_free(module: Module, name: str) -> bool:
     """Whether a parameter is trainable, with no prior and no limit but being positive."""
     limits = getattr(module, f"{name}_constraint", None)
-    positive = name == "raw_outputscale" and limits.lower_bound == 0 and limits.upper_bound.isinf()
-    return (
-        getattr(module, name).requires_grad
-        and not module._priors
-        and bool(limits is None or positive)
-    )
+    if limits is not None and not (
+        name == "raw_outputscale" and limits.lower_bound == 0 and limits.upper_bound.isinf()
+    ):
+        return False
+    return getattr(module, name).requires_grad and not module._priors

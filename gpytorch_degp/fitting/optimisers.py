@@ -62,7 +62,7 @@ def descend(
     bounds = Bounds(coordinates.lower - start, coordinates.upper - start)
     if curvature is not None:  # with any finite bounds, L-BFGS-B's first step is Newton's
         bounds = Bounds(-1e3, 1e3)
-    options = {"maxfun": MAX_EVALUATIONS, "maxcor": 30, "ftol": 1e-12, "gtol": 1e-6}
+    options: dict = {"maxfun": MAX_EVALUATIONS, "maxcor": 30, "ftol": 1e-12, "gtol": 1e-6}
     if method != "L-BFGS-B":
         simplex = {"initial_simplex": np.eye(len(start) + 1, len(start), -1) / 2}
         options = simplex if method == "Nelder-Mead" else {}

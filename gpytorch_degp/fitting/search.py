@@ -20,6 +20,7 @@ from .optimisers import GLOBAL, descend
 LENGTHSCALES = [0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0]  # times √d, as shares of the data's range
 NOISE_LEVELS = [1e-1, 1e-2, 1e-3, 1e-4]
 USUAL_NOISE, ANY_NOISE = 0.2, 3.0  # limits, as shares of each order's size
+FAINT_NOISE, FAINT_HURDLE = 2e-3, 0.2  # a share of that size, and nats per row
 
 
 @dataclass
@@ -52,9 +53,14 @@ class Search:
     ) -> Candidate:
         method = "L-BFGS-B" if self.method == GLOBAL else self.method
         tolerance = 1e-2 + self.tolerance * len(self.likelihood.data)
-        return descend(
-            self.objective(state, max_noise), method, tolerance, self.patience, curvature
-        )
+        objective = self.objective(state, max_noise)
+        return self.judged(descend(objective, method, tolerance, self.patience, curvature))
+
+    def judged(self, candidate: Candidate) -> Candidate:
+        """With one more hurdle for faint noise: on exact data, it is just slack for the kernel."""
+        faint = 0 < self.noise(candidate.state) < FAINT_NOISE
+        hurdle = faint * FAINT_HURDLE * len(self.likelihood.data)
+        return candidate._replace(score=candidate.score + hurdle)
 
     def screen(self, states: Iterable[State]) -> list[Candidate]:
         """`states` scored as they are, best first."""

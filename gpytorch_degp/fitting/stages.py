@@ -43,7 +43,11 @@ def polish(scout: Search, full: Likelihood, finalists: list[Candidate]) -> Candi
     costly = len(full.data) > CHEAP_ROWS
     final = replace(scout, likelihood=full, patience=3 if costly else scout.patience)
     scout.progress.likelihood, scout.progress.best = full, best_of(*finalists)._replace(score=inf)
-    limit = ANY_NOISE if any(scout.noise(c.state) > 1.01 * USUAL_NOISE for c in finalists) else USUAL_NOISE
+    limit = (
+        ANY_NOISE
+        if any(scout.noise(c.state) > 1.01 * USUAL_NOISE for c in finalists)
+        else USUAL_NOISE
+    )
 
     def descend(start: Candidate) -> Candidate:
         objective, curvature = scout.objective(start.state), None

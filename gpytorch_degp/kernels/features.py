@@ -36,9 +36,9 @@ def random_features(covariance: Covariance, X: Tensor, count: int) -> Function:
             frequencies = frequencies * radii[:, None] / lengthscale
             phases = 2 * math.pi * torch.rand_like(weights)
             return lambda x: (2 * weights).sqrt() * torch.cos(x @ frequencies.mT + phases)
+    name = type(getattr(covariance, "kernel", None)).__name__
     raise NotImplementedError(
-        f"Pathwise samples need a spectrum, and {type(getattr(covariance, 'kernel', None)).__name__} "
-        "has no known one. Use posterior(X).rsample()."
+        f"Pathwise samples need a spectrum, and {name} has none known. Use posterior(X).rsample()."
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 import torch
+from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from ..calculus import Function, elementwise_derivatives
@@ -33,7 +34,7 @@ class Radial(Covariance):
 
     name: str
     profile: Function  # on (..., P), so that parameters of shape (*batch, 1) broadcast
-    kernel: torch.nn.Module | None  # holds the lengthscale; None means 1
+    kernel: Kernel | None  # holds the lengthscale; None means 1
 
     def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
         centre = b.X.detach().sum(-2, keepdim=True) / max(b.shape[0], 1)
@@ -58,7 +59,7 @@ class Radial(Covariance):
     def _in_lengthscales(self, rows: Rows, centre: Tensor | float) -> Rows:
         if self.kernel is None:
             return rows.mapped(rows.X - centre, lambda ray: ray)
-        lengthscale: Tensor = self.kernel.lengthscale  # type: ignore[assignment]
+        lengthscale = self.kernel.lengthscale
         if lengthscale.shape[-1] not in (1, rows.X.shape[-1]):
             raise ValueError(
                 f"{self.name} has ard_num_dims={lengthscale.shape[-1]}; "

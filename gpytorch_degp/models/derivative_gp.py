@@ -36,7 +36,7 @@ def exact_solver(system: System) -> Solver:
     return Span(system) if Span.applies(system) else Dense(system)
 
 
-class DerivativeGP(DerivativeModel, FantasizeMixin):
+class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `posterior` differs
     """A Gaussian process on f, given values and derivatives of any order along any rays.
 
     For operators L observed as y, the posterior of an operator L* has mean m* + k*ᵀK⁻¹(y − m) and

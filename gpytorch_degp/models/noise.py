@@ -59,8 +59,8 @@ class Noise(Float64, _GaussianLikelihoodBase):
         differing = orders[values - lowest > ROUNDING * self.size[orders]]
         if len(differing) and not self.learned:
             raise ValueError(
-                f'noise="exact", but data of order {int(differing[0])} has different results at one '
-                'point; expected equal results, stated variances or noise="auto".'
+                f'noise="exact", but data of order {int(differing[0])} has different results at '
+                'one point; expected equal results, stated variances or noise="auto".'
             )
         return differing.bincount(minlength=MAX_ORDER + 1) > 0
 

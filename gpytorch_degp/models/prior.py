@@ -7,6 +7,7 @@ from functools import cached_property
 
 import torch
 from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
@@ -61,7 +62,7 @@ class Prior:
     """Means and covariances of (f − y_mean)/y_std."""
 
     kernel: Kernel
-    mean_module: Module
+    mean_module: Mean  # or any smooth module
     noise: Noise
     warp: OptionalWarp
     scaling: Scaling
@@ -100,7 +101,7 @@ class Prior:
             return rows.X.new_zeros(*rows.batch_shape, rows.size, 0)
         return rows.flatten(apply(self.mean_module.basis, self.scaling.in_unit_cube(rows)), -3)
 
-    def standardised(self, values: Tensor, value_part: Tensor) -> Tensor:
+    def standardised(self, values: Tensor, value_part: Tensor | float) -> Tensor:
         return (values - self.scaling.y_mean * value_part) / self.scaling.y_std
 
     def vectors(self, data: Dataset) -> Tensor:

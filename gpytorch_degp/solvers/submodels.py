@@ -105,9 +105,10 @@ class Submodels(Solver):
         partition = self.partition
         K = self._value_covariance()
         L = cholesky(K, noise[partition.values], K.diagonal().clone())
-        coupling, *complements = self._complements(L, noise)
+        coupling, matrix, own_noise, prior = self._complements(L, noise)
         white = whiten(B[:, partition.values], L)
-        logdet, gram = gaussian_terms(*complements, partition.gather(B) - white @ coupling.mT)
+        rest = partition.gather(B) - white @ coupling.mT
+        logdet, gram = gaussian_terms(matrix, own_noise, prior, rest)
         shared = torch.cat([log_determinant(L)[None], (white @ white.mT).flatten()])
         own = torch.cat([logdet.sum()[None], gram.sum(0).flatten()])
         return self._owned.double().mean() * shared + self.share * own

@@ -112,10 +112,17 @@ def test_matches_gpytorchs_gradient_kernels(plain, stock):
 
 def test_batches_and_diag():
     operators = [VALUE, *gradient(2)]
-    assert matrix(RBFKernel().double(), operators, uniform(5, 3, 2), uniform(4, 2)).shape == (5, 9, 12)
+    assert matrix(RBFKernel().double(), operators, uniform(5, 3, 2), uniform(4, 2)).shape == (
+        5,
+        9,
+        12,
+    )
     batch = torch.Size([2])
     base = with_lengthscale(RBFKernel(batch_shape=batch), [[[0.5]], [[2.0]]])
-    kernel, X = DerivativeKernel(ScaleKernel(base, batch_shape=batch).double(), operators), uniform(3, 2)
+    kernel, X = (
+        DerivativeKernel(ScaleKernel(base, batch_shape=batch).double(), operators),
+        uniform(3, 2),
+    )
     full = kernel(X).to_dense()
     close(kernel(X, diag=True), full.diagonal(dim1=-2, dim2=-1))
     for i, lengthscale in enumerate([0.5, 2.0]):
@@ -164,7 +171,10 @@ def test_replaces_the_stock_kernel_in_an_exact_gp():
     Y, operators, results = torch.cat([y[:, None], G], -1), [VALUE, *gradient(2)], []
     for mean, kernel in [
         (gpytorch.means.ConstantMeanGrad(), RBFKernelGrad()),
-        (DerivativeMean(gpytorch.means.ConstantMean(), operators), DerivativeKernel(RBFKernel(), operators)),
+        (
+            DerivativeMean(gpytorch.means.ConstantMean(), operators),
+            DerivativeKernel(RBFKernel(), operators),
+        ),
     ]:
         model = UsersGP(X, Y, mean, kernel).double()
         loss = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)(model(X), Y)

@@ -77,12 +77,17 @@ def test_each_fantasy_is_a_model_given_its_sample(operators):
     close(fantasy.posterior(X_TEST).mean[2, 1], single.posterior(X_TEST).mean)
     close(fantasy.posterior(X_TEST).variance[2, 1], single.posterior(X_TEST).variance)
     assert fantasy.fantasize(X_new, sampler).posterior(X_TEST).mean.shape == (4, 4, 3, 4, 1)
-    close(model.fantasize(X_new[:, :0], sampler).posterior(X_TEST).mean[0, 0], model.posterior(X_TEST).mean)
+    close(
+        model.fantasize(X_new[:, :0], sampler).posterior(X_TEST).mean[0, 0],
+        model.posterior(X_TEST).mean,
+    )
 
 
 def test_a_model_list_conditions_each_model():
     model, (X, y, _) = well_conditioned(), sample(2, 2, seed=3)
-    listed = ModelListGP(model, model).condition_on_observations([X, X], torch.stack([y, y + 1], -1))
+    listed = ModelListGP(model, model).condition_on_observations(
+        [X, X], torch.stack([y, y + 1], -1)
+    )
     close(listed.posterior(X).mean, torch.stack([y, y + 1], -1), 1e-6)
 
 
@@ -128,4 +133,6 @@ def test_what_is_unsupported_is_refused():
         with pytest.raises(NotImplementedError, match="MultiSubmodel"):
             call()
     with pytest.raises(NotImplementedError, match="LinearKernel"):
-        draw_matheron_paths(raw_model(X_TEST, torch.zeros(4), covar_module=LinearKernel()), torch.Size([1]))
+        draw_matheron_paths(
+            raw_model(X_TEST, torch.zeros(4), covar_module=LinearKernel()), torch.Size([1])
+        )

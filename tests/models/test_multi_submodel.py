@@ -55,7 +55,9 @@ def test_the_covariance_is_the_error_of_the_linear_predictor():
         for u in torch.eye(15).view(15, 5, 3)
     ]
     operators = [VALUE, *gradient(2)]
-    linear = torch.stack([m.posterior(X_TEST, operators=operators).mean.flatten() for m in columns], -1)
+    linear = torch.stack(
+        [m.posterior(X_TEST, operators=operators).mean.flatten() for m in columns], -1
+    )
     nothing = raw_model(X[:0], [], lengthscale=0.4)
     prior = nothing.posterior(torch.cat([X_TEST, X]), operators=operators).distribution
     error = torch.cat([torch.eye(21), -linear], -1)
@@ -79,9 +81,13 @@ def test_never_surer_than_the_full_model_and_equal_to_it_with_one_group(options)
 def test_the_surface_matches_data_at_every_order_with_or_without_a_value():
     X, y, _ = sample(6, 2)
     elsewhere = uniform(2, 2, seed=7)
-    data = observe(smooth, X[:3], [Partial(0), Partial(0, 0, 1)]) + observe(smooth, X[3:], Partial(1, 1))
+    data = observe(smooth, X[:3], [Partial(0), Partial(0, 0, 1)]) + observe(
+        smooth, X[3:], Partial(1, 1)
+    )
     data += observe(smooth, elsewhere, [Partial(1), Partial(0, 0, 0)])
-    ensemble = MultiSubmodel(raw_model(X, y, derivatives=data, lengthscale=0.3), [[i] for i in range(6)])
+    ensemble = MultiSubmodel(
+        raw_model(X, y, derivatives=data, lengthscale=0.3), [[i] for i in range(6)]
+    )
     for item in data:
         close(mean_derivative(ensemble, item.X, item.operator), item.values, 1e-5)
 
@@ -104,7 +110,9 @@ def test_twins_in_different_groups_cost_little(gap):
     X, errors = uniform(16, 2), []
     twins = X[[0, 2, 4]] + gap * torch.nn.functional.normalize(normal(3, 2), dim=-1)
     for points, extra in (X, []), (torch.cat([X, twins]), [16, 17, 18]):
-        model = DerivativeGP(points, smooth(points), derivatives=observe(smooth, points, gradient(2)))
+        model = DerivativeGP(
+            points, smooth(points), derivatives=observe(smooth, points, gradient(2))
+        )
         ensemble = MultiSubmodel(model, [range(0, 16, 2), [*range(1, 16, 2), *extra]])
         quiet_fit(ensemble, starts=1)
         errors.append(rmse(ensemble, *sample(300, 2, seed=1)[:2]))
@@ -114,7 +122,9 @@ def test_twins_in_different_groups_cost_little(gap):
 def test_the_full_matrix_is_never_formed(monkeypatch):
     monkeypatch.delattr(dense.Dense, "_matrix")
     sizes, factorise = [], torch.linalg.cholesky_ex
-    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda K: sizes.append(K.shape) or factorise(K))
+    monkeypatch.setattr(
+        torch.linalg, "cholesky_ex", lambda K: sizes.append(K.shape) or factorise(K)
+    )
     ensemble = well_conditioned("ensemble")
     with torch.no_grad():
         ensemble.loss()

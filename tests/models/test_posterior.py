@@ -21,10 +21,10 @@ from ..helpers import (
     rmse,
     sample,
     scaled,
-    with_lengthscale,
     tensor,
     uniform,
     well_conditioned,
+    with_lengthscale,
 )
 
 KINDS = pytest.mark.parametrize("kind", ["full", "ensemble"])
@@ -67,7 +67,10 @@ def test_scaling_follows_the_chain_rule():
     options = {"grad": G, "grad_var": [[0.1, 20]], "derivatives": data}
     model = build("full", X, y, 0.02, **options)
     model.covar_module.base_kernel.lengthscale = tensor(0.4)
-    kernel = scaled(with_lengthscale(RBFKernel(ard_num_dims=2), (X.amax(0) - X.amin(0)).mul(0.4).tolist()), y.var().item())
+    kernel = scaled(
+        with_lengthscale(RBFKernel(ard_num_dims=2), (X.amax(0) - X.amin(0)).mul(0.4).tolist()),
+        y.var().item(),
+    )
     raw = raw_model(X, y - y.mean(), 0.02, covar_module=kernel, **options)
     ours, plain = (m.posterior(X[:3] + 1e-3, operators=OPERATORS) for m in (model, raw))
     close(ours.mean, plain.mean + tensor([1, 0, 0]) * y.mean(), rtol=1e-7)
@@ -75,7 +78,9 @@ def test_scaling_follows_the_chain_rule():
 
 
 @KINDS
-@pytest.mark.parametrize("options", [{}, {"warp": "asinh"}, {"warp": "kumaraswamy"}, {"mean_module": Trend(1)}])
+@pytest.mark.parametrize(
+    "options", [{}, {"warp": "asinh"}, {"warp": "kumaraswamy"}, {"mean_module": Trend(1)}]
+)
 def test_predicted_derivatives_are_those_of_the_surface(kind, options):
     model = well_conditioned(kind, **options)
     for parameter in model.prior.warp.parameters():
