@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.means import ZeroMean
@@ -10,6 +11,7 @@ from gpytorch_degp import DerivativeGP, Directional, MultiSubmodel, Partial, fit
 
 tensor = partial(torch.tensor, dtype=torch.float64)
 quiet_fit = partial(fit, progress=False)
+KINDS = pytest.mark.parametrize("kind", ["full", "ensemble"])
 
 
 def close(actual, expected, atol=1e-9, rtol=1e-9):
@@ -65,6 +67,17 @@ def raw_model(X, y, *args, lengthscale=1.0, **options):
 def build(kind, X, y, *args, groups=3, **options):
     model = DerivativeGP(X, y, *args, **options)
     return model if kind == "full" else MultiSubmodel(model, groups)
+
+
+def fitted(kind, *args, **options):
+    model = build(kind, *args, **options)
+    quiet_fit(model)
+    return model
+
+
+def moments(model, X, operators=None):
+    posterior = model.posterior(X, operators=operators)
+    return torch.stack([posterior.mean, posterior.variance.sqrt()])
 
 
 def well_conditioned(kind="full", n=9, d=2, **options):

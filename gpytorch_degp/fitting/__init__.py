@@ -19,6 +19,8 @@ from .stages import CHEAP_ROWS, polish, scout_for
 
 __all__ = ["FitReport", "fit"]
 
+PROGRESS_DELAY = 2  # seconds
+
 
 @dataclass(frozen=True)
 class FitReport:
@@ -89,7 +91,9 @@ def fit(
 
     # SciPy's own BLAS threads would spin against torch's, for vectors too short to need them.
     with (
-        tqdm(desc="fit", unit=" losses", delay=2, leave=False, disable=not progress) as bar,
+        tqdm(
+            desc="fit", unit=" losses", delay=PROGRESS_DELAY, leave=False, disable=not progress
+        ) as bar,
         threadpool_limits({"libscipy_openblas": 1}),
         torch.inference_mode(False),
         torch.enable_grad(),

@@ -54,8 +54,8 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
     data: Dataset
     columns: list[Any] | None
     variance_scale: Tensor
-    train_inputs: tuple[Tensor]
-    train_targets: Tensor
+    train_inputs: Any
+    train_targets: Any
     _num_outputs = 1
     _cache: tuple["_Fingerprint", Predictor] | None = None
 

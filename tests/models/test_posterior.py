@@ -9,6 +9,7 @@ from gpytorch_degp import Directional, Observed, Partial, Trend, WarpedKernel, g
 from gpytorch_degp.models.predictors import Predictor
 
 from ..helpers import (
+    KINDS,
     VALUE,
     autograd_covariance,
     build,
@@ -27,7 +28,6 @@ from ..helpers import (
     with_lengthscale,
 )
 
-KINDS = pytest.mark.parametrize("kind", ["full", "ensemble"])
 OPERATORS = [VALUE, Partial(1), Directional(normal(3, 2), [1.0, 2.0])]
 X_TEST = uniform(3, 2, seed=5)
 

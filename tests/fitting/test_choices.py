@@ -1,0 +1,83 @@
+"""What `fit` decides: noise, warp, the width of intervals and the derivatives' sign."""
+
+import pytest
+import torch
+from gpytorch.kernels import RBFKernel, ScaleKernel
+
+from gpytorch_degp import DerivativeGP
+
+from ..helpers import KINDS, build, fitted, moments, normal, quiet_fit, rmse, sample, uniform
+
+X, Y, G = sample(20, 3)
+
+
+@pytest.mark.parametrize("level", [0, 1e-3, 0.1])
+def test_noise_is_found_at_its_own_order_and_level(level):
+    slopes = G + level * G.square().mean().sqrt() * normal(20, 3)
+    noise = quiet_fit(DerivativeGP(X, Y, grad=slopes)).noise
+    assert noise == ({1: pytest.approx(level, rel=0.5)} if level else {})
+
+
+def test_exact_and_stated_noise_are_left_alone():
+    slopes = G + 0.1 * normal(20, 3)
+    for options in {"noise": "exact"}, {"grad_var": 0.01}:
+        assert quiet_fit(DerivativeGP(X, Y, grad=slopes, warp=None, **options)).noise == {}
+
+
+def decades(n, seed):
+    points = (10 ** (uniform(n, 2, seed=seed) * torch.tensor([4, 0.3]))).requires_grad_()
+    values = (0.5 * points[:, 0].log()).sin() * points[:, 1]
+    return points.detach(), values.detach(), torch.autograd.grad(values.sum(), points)[0]
+
+
+@KINDS
+def test_logarithmic_inputs_are_found(kind):
+    (points, values, slopes), test = decades(16, 0), decades(200, 1)[:2]
+    model = build(kind, points, values, grad=slopes)
+    assert quiet_fit(model).warp == "asinh"
+    assert rmse(model, *test) < 0.1 * rmse(
+        fitted(kind, points, values, grad=slopes, warp=None), *test
+    )
+
+
+def test_no_warp_without_evidence_or_with_a_given_kernel():
+    points, values, slopes = sample(12, 2, f=lambda X: (5 * X[:, 0] + 3 * X[:, 1]).sin())
+    assert quiet_fit(DerivativeGP(points, values, grad=slopes)).warp is None
+    points, values, slopes = decades(10, 0)
+    model = DerivativeGP(points, values, grad=slopes, covar_module=ScaleKernel(RBFKernel()))
+    assert quiet_fit(model).warp is None
+
+
+@pytest.mark.parametrize("warp", ["asinh", "kumaraswamy"])
+def test_a_named_warp_is_learned(warp):
+    def steep(X):
+        return (X[:, 0] + 0.1).rsqrt() * (1 + X[:, 1])
+
+    (points, values, slopes), test = sample(12, 2, f=steep), sample(200, 2, 1, steep)[:2]
+    model = DerivativeGP(points, values, grad=slopes, warp=warp)
+    assert quiet_fit(model).warp == warp
+    assert rmse(model, *test) < rmse(fitted("full", points, values, grad=slopes, warp=None), *test)
+
+
+def test_calibration_widens_intervals_and_keeps_the_mean():
+    calibrated, raw = DerivativeGP(X, Y, grad=G), DerivativeGP(X, Y, grad=G)
+    scale = quiet_fit(calibrated).variance_scale
+    assert quiet_fit(raw, calibrate=False).variance_scale == 1 < scale
+    test, truth, _ = sample(500, 3, seed=1)
+    (mean, std), (raw_mean, raw_std) = moments(calibrated, test)[..., 0], moments(raw, test)[..., 0]
+    assert ((mean - raw_mean).abs() < 0.05 * raw_std).all()
+    torch.testing.assert_close(std, raw_std * scale**0.5, atol=0, rtol=0.02)
+    assert ((mean - truth).abs() < 1.96 * std).double().mean() > 0.85
+
+
+@KINDS
+def test_forces_passed_as_gradients_stop_the_fit(kind):
+    model = build(kind, X, Y, grad=-G)
+    with pytest.raises(ValueError, match="sign of the derivatives seems to be wrong"):
+        quiet_fit(model)
+    assert moments(model, X).isfinite().all()
+
+
+def test_the_sign_check_can_be_declined_and_passes_poor_gradients():
+    assert quiet_fit(DerivativeGP(X, Y, grad=-G, warp=None), check_sign=False).evaluations
+    assert 1 in quiet_fit(DerivativeGP(X, Y, grad=0.8 * G + 0.3 * normal(20, 3))).noise

@@ -1,0 +1,111 @@
+"""Everything runs on the data's device."""
+
+import contextlib
+
+import pytest
+import torch
+from botorch.acquisition import LogExpectedImprovement
+from botorch.sampling import IIDNormalSampler
+from botorch.sampling.pathwise import draw_matheron_paths
+from gpytorch.kernels import LinearKernel, MaternKernel, PeriodicKernel, ScaleKernel
+
+from gpytorch_degp import (
+    Directional,
+    Partial,
+    Trend,
+    check_gradients,
+    hessian,
+    leave_one_out,
+    observe,
+)
+from gpytorch_degp.acquisition import (
+    most_uncertain_direction,
+    qDerivativeKnowledgeGradient,
+    qDerivativeVarianceReduction,
+)
+
+from .helpers import KINDS, build, close, moments, quiet_fit, sample, smooth, well_conditioned
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+
+SETUPS = {  # the kind of model, n, d and its options
+    "dense": ("full", 8, 2, dict),
+    "tiles": ("full", 60, 9, dict),
+    "ensemble": ("ensemble", 8, 2, dict),
+    "span": ("full", 3, 6, dict),
+    "iterative": ("full", 8, 2, lambda: {"solver": "iterative"}),
+    "warp": ("full", 8, 2, lambda: {"warp": "kumaraswamy", "mean_module": Trend(1)}),
+    "composed": (
+        "ensemble",
+        8,
+        2,
+        lambda: {"covar_module": ScaleKernel(MaternKernel()) * PeriodicKernel() + LinearKernel()},
+    ),
+}
+
+
+def elsewhere(device):
+    """On the CPU, a tensor made with no device lands on `meta`, and so fails as on a GPU."""
+    return torch.device("meta") if device == "cpu" else contextlib.nullcontext()
+
+
+def results(name, device, context):
+    kind, n, d, options = SETUPS[name]
+    X, y, G, test = (part.to(device) for part in (*sample(n, d), sample(4, d, 1)[0]))
+    options = options()
+    with context:
+        model = build(kind, X, y, grad=G, **options)
+        (loss := model.loss()).backward()
+        operators = [Partial(), Partial(0, 1), Directional(test)]
+        joint = model.posterior(test, None, True, None, operators).distribution.covariance_matrix
+        found = [loss, moments(model, test, operators), joint, leave_one_out(model).mean]
+        found.append(most_uncertain_direction(model, test))
+    assert all(result.device.type == device for result in found)
+    return [result.cpu() for result in found]
+
+
+@DEVICES
+@pytest.mark.parametrize("name", SETUPS)
+def test_models_and_solvers(device, name):
+    expected = results(name, "cpu", contextlib.nullcontext())
+    for actual, wanted in zip(results(name, device, elsewhere(device)), expected, strict=True):
+        close(actual, wanted, atol=1e-4, rtol=1e-3)
+
+
+@DEVICES
+@KINDS
+def test_fitting_and_checking(device, kind):
+    X, y, G = (part.to(device) for part in sample(8, 2))
+    with elsewhere(device):
+        model = build(kind, X, y, grad=G, derivatives=observe(smooth, X[:2], hessian(2)))
+        quiet_fit(model)
+        assert not check_gradients(model).inputs and "8 values" in repr(model)
+        assert (model.posterior(X).mean[:, 0] - y).abs().max() < 1e-4
+
+
+@DEVICES
+def test_acquisition(device):
+    X, y, G = (part.to(device) for part in sample(8, 2))
+    model, candidates = build("full", X, y, grad=G), (X[None, :3] + 0.1).requires_grad_()
+    acquisitions = [
+        (LogExpectedImprovement(model, y.max()), 1),
+        (qDerivativeKnowledgeGradient(model, 2, IIDNormalSampler(torch.Size([2]), seed=0)), 3),
+        (qDerivativeVarianceReduction(model, X + 0.05), 2),
+    ]
+    with elsewhere(device):
+        values = [acquisition(candidates[:, :q]) for acquisition, q in acquisitions]
+        values.append(draw_matheron_paths(model, torch.Size([2]))(candidates[0]))
+        updated = model.condition_on_observations(candidates[0].detach(), y[:3], grad=G[:3])
+        values.append(updated.posterior(candidates).mean)
+        for value in values:
+            assert torch.autograd.grad(value.sum(), candidates)[0].isfinite().all()
+
+
+@needs_cuda
+@KINDS
+def test_moving_between_devices(kind):
+    model, X = well_conditioned(kind), sample(4, 2, 1)[0]
+    expected = moments(model, X)
+    close(moments(model.cuda(), X.cuda()).cpu(), expected, atol=1e-7)
+    close(moments(model.cpu(), X), expected)

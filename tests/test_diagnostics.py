@@ -1,0 +1,76 @@
+"""The summary, leave-one-out validation and the gradient check."""
+
+import pytest
+import torch
+
+from gpytorch_degp import (
+    DerivativeGP,
+    MultiSubmodel,
+    Observed,
+    Partial,
+    Trend,
+    check_gradients,
+    leave_one_out,
+    validation,
+)
+
+from .helpers import close, normal, raw_model, sample, tensor
+
+
+def test_the_summary_is_in_the_users_units():
+    X, y, G = sample(6, 2)
+    X = (X - X.amin(0)) / (X.amax(0) - X.amin(0)) * tensor([1000, 2])
+    curvature = Observed(Partial(0, 0), X[:2], [1, 2], var=0.1)
+    model = DerivativeGP(X, y, grad=G, derivatives=[curvature], warp="asinh")
+    model.covar_module.base_kernel.lengthscale = tensor([0.25, 0.5])
+    text = repr(MultiSubmodel(model, 2))
+    assert "6 values, 12 derivatives of order 1, 2 derivatives of order 2" in text
+    assert "values exact" in text and "order 2 as stated" in text and "warp: asinh" in text
+    assert "[250, 1]" in text and "groups: 2" in text
+
+
+@pytest.mark.parametrize("options", [{}, {"mean_module": Trend(1)}, {"train_Yvar": 0.01}])
+@pytest.mark.parametrize("closed_form", [True, False])
+def test_leave_one_out_equals_rebuilding_without_each_point(options, closed_form, monkeypatch):
+    monkeypatch.setattr(validation, "is_wide", lambda data: not closed_form)
+    X, y, G = sample(8, 2)
+    G[2, 0] = G[5] = torch.nan
+    result = leave_one_out(raw_model(X, y, grad=G, lengthscale=0.4, **options))
+    for i in range(8):
+        rest = torch.arange(8) != i
+        model = raw_model(X[rest], y[rest], grad=G[rest], lengthscale=0.4, **options)
+        posterior = model.posterior(X[i], observation_noise=True)
+        close(result.mean[i], posterior.mean[0, 0], atol=1e-7)
+        close(result.variance[i], posterior.variance[0, 0], rtol=1e-6)
+    close(result.errors, y - result.mean)
+    assert result.coverage == (result.errors.abs() < 1.96 * result.variance.sqrt()).sum() / 8
+
+
+def test_an_ensemble_leaves_each_point_out_of_its_own_submodel():
+    X, y, G = sample(8, 2)
+    groups = [[0, 2, 4, 6], [1, 3, 5, 7]]
+    result = leave_one_out(MultiSubmodel(raw_model(X, y, grad=G, lengthscale=0.4), groups))
+    for own, others in groups, groups[::-1]:
+        slopes = G.index_fill(0, torch.tensor(others), torch.nan)
+        expected = leave_one_out(raw_model(X, y, grad=slopes, lengthscale=0.4))
+        close(result.mean[own], expected.mean[own], atol=1e-7)
+
+
+X, Y, G = sample(40, 3)
+
+
+@pytest.mark.parametrize(
+    ("slopes", "problems"),
+    [
+        (G, {}),
+        (G + 0.05 * normal(40, 3), {}),
+        (G * tensor([1, -1, 1]), {1: "wrong sign"}),
+        (G * tensor([10, 1, 1]), {0: "wrong scale; the derivatives are about 10"}),
+        (G * tensor([1, 1, 0.5]), {2: "wrong scale"}),
+        (G[:, [2, 1, 0]], {0: "seem to be in column 2", 2: "seem to be in column 0"}),
+    ],
+)
+def test_the_gradient_check_names_the_inputs(slopes, problems):
+    check = check_gradients(DerivativeGP(X, Y, grad=slopes))
+    assert check.inputs == list(problems)
+    assert all(text in check.problems[axis] for axis, text in problems.items())

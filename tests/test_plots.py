@@ -1,0 +1,84 @@
+"""The plots draw the model's numbers, on the axes that they are given."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+from gpytorch_degp import Directional, Partial, leave_one_out, plots
+
+from .helpers import KINDS, build, close, moments, sample, smooth, tensor, well_conditioned
+
+
+@pytest.fixture
+def ax():
+    figure, ax = plt.subplots()
+    yield ax
+    figure.canvas.draw()
+    plt.close(figure)
+
+
+def drawn(ax, label):
+    return tensor(next(line for line in ax.lines if line.get_label() == label).get_xydata())
+
+
+@KINDS
+@pytest.mark.parametrize("operator", [Partial(), Partial(0, 1), Directional([1, 2])])
+def test_a_slice_shows_the_mean_and_band(kind, operator, ax):
+    model = well_conditioned(kind)
+    assert plots.plot_slice(model, operator, axis=1, at=[0.4, 0], truth=smooth, ax=ax) is ax
+    x, y = drawn(ax, "mean, 95% band").mT
+    mean, std = moments(model, [[0.4, value] for value in x.tolist()], operator)[..., 0]
+    close(y, mean)
+    close(
+        tensor(ax.collections[0].get_paths()[0].vertices[:, 1].max()),
+        (mean + 1.96 * std).max(),
+        1e-3,
+        1e-3,
+    )
+
+
+def test_slope_marks_have_the_measured_slopes(ax):
+    X, y, G = sample(4, 1)
+    plots.plot_slice(build("full", X, y, grad=G), ax=ax)
+    order = X[:, 0].argsort()
+    close(drawn(ax, "data")[:, 1], y[order])
+    run, rise = np.array([np.diff(line.get_data())[:, 0] for line in ax.lines[-4:]]).T
+    close(tensor(rise / run), G[order, 0])
+
+
+@pytest.mark.parametrize("show", ["mean", "std", "error"])
+def test_a_surface_shows_the_field_the_points_and_the_rays(show, ax):
+    model = well_conditioned(d=3)
+    options = {"axes": (2, 0), "at": [0, 0.5, 0], "bounds": [(0, 1), (0, 1)], "truth": smooth}
+    assert plots.plot_surface(model, show, **options, ax=ax) is ax
+    X = tensor([[a, 0.5, b] for a in np.linspace(0, 1, 60) for b in np.linspace(0, 1, 60)])
+    mean, std = moments(model, X)[..., 0]
+    field = {"mean": mean, "std": std, "error": mean - smooth(X)}[show]
+    close(tensor(ax.collections[0].zmax), field.max())
+    rays, points = ax.lines
+    close(tensor(points.get_xydata()), model.data.points[:, [2, 0]])
+    assert np.isnan(rays.get_xdata()).sum() == 27
+
+
+def test_submodels_and_weights(ax):
+    model = well_conditioned("ensemble", d=1, n=6)
+    assert plots.plot_weights(model, ax=ax) is ax
+    x, weight = drawn(ax, "submodel 2").mT
+    close(weight, model.weights(x)[:, 2])
+    ax.clear()
+    assert plots.plot_submodels(model, Partial(0), ax=ax) is ax
+    close(drawn(ax, "submodel 1")[:, 1], model.submodel_posteriors(x, Partial(0))[1].mean[:, 0])
+
+
+@KINDS
+def test_leave_one_out_parity(kind, ax):
+    model = well_conditioned(kind)
+    assert plots.plot_leave_one_out(model, ax=ax) is ax
+    close(tensor(ax.containers[0][0].get_ydata().astype(float)), leave_one_out(model).mean)
+
+
+def test_errors(ax):
+    with pytest.raises(ValueError, match="truth"):
+        plots.plot_surface(well_conditioned(), "error", ax=ax)
+    with pytest.raises(ValueError, match="axes"):
+        plots.plot_slice(well_conditioned(), axis=2, ax=ax)

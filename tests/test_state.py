@@ -1,0 +1,121 @@
+"""Saving, copying and moving models, and what they leave untouched."""
+
+import copy
+import io
+import pickle
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+from gpytorch_degp import Partial, gradient
+
+from .helpers import KINDS, build, close, fitted, moments, normal, sample, uniform, well_conditioned
+
+SAVED = Path(__file__).parent / "saved"
+X, Y, G = sample(12, 2, f=lambda X: (X[:, 0] + 0.05).log() * (1 + X[:, 1]))
+G = G + 0.05 * normal(12, 2)
+TEST, OPERATORS = uniform(5, 2, seed=1), [Partial(), *gradient(2)]
+
+
+@cache
+def warped_and_noisy(kind):
+    model = fitted(kind, X, Y, grad=G)
+    assert model.prior.warp.enabled and model.likelihood.active.any() and model.variance_scale > 1
+    return model
+
+
+def through_state_dict(model, kind):
+    file = io.BytesIO()
+    torch.save(model.state_dict(), file)
+    fresh = build(kind, X, Y, grad=G)
+    moments(fresh, TEST)  # fills its cache
+    fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    return fresh
+
+
+@KINDS
+@pytest.mark.parametrize(
+    "copied",
+    [
+        through_state_dict,
+        lambda model, _: copy.deepcopy(model),
+        lambda model, _: pickle.loads(pickle.dumps(model)),
+        lambda model, _: copy.deepcopy(model).to(torch.float32).to("cpu"),
+        lambda model, _: copy.deepcopy(model).train().eval(),
+    ],
+)
+def test_predictions_are_preserved(kind, copied):
+    model = warped_and_noisy(kind)
+    expected = moments(model, TEST, OPERATORS)
+    model.loss().backward()
+    close(moments(copied(model, kind), TEST, OPERATORS), expected)
+
+
+@KINDS
+def test_a_state_saved_by_release_0_1_still_loads(kind):
+    saved = torch.load(SAVED / f"0.1-{kind}.pt", weights_only=True)
+    model = build(kind, saved["X"], saved["y"], grad=saved["grad"])
+    model.load_state_dict(saved["state"])
+    close(moments(model, saved["test"], OPERATORS), saved["expected"], atol=1e-6, rtol=1e-5)
+
+
+def set_lengthscale(model):
+    model.covar_module.base_kernel.lengthscale = 0.2
+
+
+def edit_in_place(model):
+    model.mean_module.raw_constant.data += 1
+
+
+def replace_parameter(model):
+    model.covar_module.raw_outputscale = torch.nn.Parameter(torch.ones((), dtype=torch.float64))
+
+
+def step(model):
+    model.loss().backward()
+    torch.optim.Adam(model.parameters(), lr=0.1).step()
+
+
+@KINDS
+@pytest.mark.parametrize("change", [set_lengthscale, edit_in_place, replace_parameter, step])
+def test_no_stale_cache(kind, change):
+    used, fresh = well_conditioned(kind), well_conditioned(kind)
+    earlier, before = used.posterior(TEST), moments(used, TEST)
+    change(used), change(fresh)
+    close(moments(used, TEST), moments(fresh, TEST))
+    assert not moments(used, TEST).allclose(before)
+    close(earlier.mean, before[0])
+
+
+@KINDS
+def test_the_factor_is_kept_while_nothing_changes(kind):
+    model = well_conditioned(kind)
+    assert model.predictor() is model.to(TEST).eval().predictor()
+
+
+SETTINGS = """
+import botorch, gpytorch, linear_operator, torch
+
+def settings():
+    classes = [*vars(gpytorch.settings).values(), *vars(linear_operator.settings).values()]
+    return (
+        [{k: v for k, v in vars(c).items() if not callable(v)} for c in classes if type(c) is type],
+        torch.get_default_dtype(), torch.get_default_device(), torch.get_num_threads(),
+        torch.is_grad_enabled(), torch.get_rng_state().tolist(),
+    )
+
+before = settings()
+from gpytorch_degp import DerivativeGP, MultiSubmodel, acquisition, fit
+model = MultiSubmodel(DerivativeGP([0, 1, 2, 3], [0, 1, 4, 9], grad=[0, 2, 4, 6]), 2)
+fit(model)
+model.posterior([0.5, 1.5]).distribution.variance
+assert settings() == before
+"""
+
+
+def test_no_global_setting_changes():
+    subprocess.run([sys.executable, "-c", SETTINGS], check=True, cwd=SAVED.parents[1])
