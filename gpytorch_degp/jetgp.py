@@ -173,5 +173,5 @@ def _kernel(name: str, kernel_type: str, d: int, nu: float) -> Kernel | None:
         raise ValueError(f"kernel_type is {kernel_type!r}; expected 'anisotropic' or 'isotropic'.")
     if (name, kernel_type) == ("SE", "anisotropic"):
         return None
-    base = kinds[name](ard_num_dims=d if kernel_type == "anisotropic" else None)
+    base = kinds[name](ard_num_dims=d) if kernel_type == "anisotropic" else kinds[name]()
     return ScaleKernel(base).to(torch.float64)

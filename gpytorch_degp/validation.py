@@ -8,13 +8,14 @@ from torch.nn.functional import one_hot
 
 from .dataset import Dataset
 from .models.base import DerivativeModel
-from .models.derivative_gp import exact_solver
+from .models.likelihood import Likelihood
 from .models.predictors import Exact, FittedTrend
 from .models.prior import Prior, is_wide
 from .rows import Rows, piece_size
 from .solvers.cholesky import whiten
 from .solvers.dense import Dense
 from .solvers.solver import Solver
+from .solvers.span import exact_solver
 from .solvers.submodels import Submodels
 
 Z_95 = 1.959964
@@ -68,16 +69,23 @@ def leave_one_out(model: DerivativeModel) -> LeaveOneOut:
     rows = (data.orders == 0).nonzero()[:, 0]
     if len(rows) == 0 or len(data.points) < 2:
         raise ValueError("Leave-one-out needs values, and data at two or more points.")
-    if is_wide(data) and isinstance(model.predictor(), Exact):
-        errors, variances = _by_rebuilding(prior, data, rows)
-    else:
-        solver = model.marginal_likelihood.solver(prior.system(data))
-        errors, variances = (part[rows] for part in _in_closed_form(prior, solver))
+    errors, variances = value_errors(prior, model.marginal_likelihood)
     X, observed, y_std = model.train_inputs[0], model.train_targets, prior.scaling.y_std
     index = _find(X, data.points[data.point[rows]])
     kept, index = index >= 0, index[index >= 0]
     mean = data.values[rows] - y_std * errors
     return LeaveOneOut(X[kept], observed[kept], mean[index], y_std**2 * variances[index])
+
+
+@torch.no_grad()
+def value_errors(prior: Prior, likelihood: Likelihood) -> tuple[Tensor, Tensor]:
+    """The error and variance of each value's row, in the prior's units."""
+    data = likelihood.data
+    rows = (data.orders == 0).nonzero()[:, 0]
+    if is_wide(data) and likelihood.partition is None:
+        return _by_rebuilding(prior, data, rows)
+    errors, variances = _in_closed_form(prior, likelihood.solver(prior.system(data)))
+    return errors[rows], variances[rows]
 
 
 def _in_closed_form(prior: Prior, solver: Solver) -> tuple[Tensor, Tensor]:

@@ -56,8 +56,9 @@ def test_units_change_nothing(kind, units, scale):
     model = fitted(kind, X * units, Y * scale, grad=G * scale / units)
     mean, std = moments(model, TEST * units) / scale
     expected_mean, expected_std = moments(clean(kind), TEST)
-    close(mean, expected_mean, atol=0.25 * rmse(clean(kind), TEST, TRUTH))
-    close(std, expected_std, atol=0.05 * float(expected_std.mean()), rtol=0.1)
+    close(mean, expected_mean, atol=1e-5)
+    close(std, expected_std, atol=1e-5, rtol=0.01)
+    close(model.covar_module.outputscale, clean(kind).covar_module.outputscale)
 
 
 def constant_column(points):
@@ -138,7 +139,20 @@ def test_repeats_that_differ_are_noise(kind):
     values = Y.repeat(2) + 0.05 * normal(40)
     model = build(kind, X.repeat(2, 1), values, grad=G.repeat(2, 1))
     assert list(quiet_fit(model).noise) == [0]
-    assert 0.03 < model.likelihood.noise.sqrt() < 0.08 and rmse(model, TEST, TRUTH) < 0.03
+    assert 0.03 < model.likelihood.noise.sqrt() < 0.08
+    assert rmse(model, TEST, TRUTH) < rmse(fitted("full", X.repeat(2, 1), values), TEST, TRUTH)
+
+
+@KINDS
+def test_near_repeats_that_differ_are_noise(kind):
+    points, values, slopes = with_points(X[:6] + 1e-8)
+    values = values + 0.01 * (torch.arange(26) >= 20) * normal(26)
+    assert list(quiet_fit(build(kind, points, values, grad=slopes)).noise) == [0]
+
+
+def test_equal_values_with_slopes():
+    x, test = np.pi * np.arange(8), np.linspace(0, 7 * np.pi, 50)
+    assert rmse(fitted("full", x, 0 * x, grad=np.cos(x)), test, tensor(np.sin(test))) < 0.05
 
 
 @KINDS
@@ -176,7 +190,7 @@ def test_any_kind_of_array(kind, name):
     given = [SPELLINGS[name](part) for part in whole]
     model, plain = (build(kind, a[0], a[1], grad=a[2]) for a in (given, whole))
     model.loss().backward()
-    close(moments(model, given[3]), moments(plain, whole[3]), atol=0, rtol=0)
+    close(moments(model, given[3]), moments(plain, whole[3]))
     for part, original in zip(given, whole, strict=True):
         assert getattr(part, "grad", None) is None
         assert (

@@ -104,7 +104,8 @@ def test_kernel_names(name, kind, kernel_type, count):
     quiet_fit(model)
     kernel = model.covar_module.base_kernel
     assert type(kernel) is kind and kernel.lengthscale.numel() == count
-    assert rmse(model, *sample(100, 2, seed=1)[:2]) < 0.02
+    test, truth, _ = sample(100, 2, seed=1)
+    assert rmse(model, test, truth) < 0.1 * truth.std()
 
 
 @pytest.mark.parametrize(

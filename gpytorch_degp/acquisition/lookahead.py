@@ -71,7 +71,8 @@ class qDerivativeVarianceReduction(AcquisitionFunction):
     @t_batch_mode_transform()  # type: ignore[arg-type]
     def forward(self, X: Tensor) -> Tensor:
         # Variances do not depend on what is measured, so one fantasy at the mean is exact.
-        fantasy = self.model.fantasize(X, _AtMean(torch.Size([1])), operators=self.operators)
+        sampler = _AtMean(torch.Size([1]), seed=0)
+        fantasy = self.model.fantasize(X, sampler, operators=self.operators)
         before, after = (m.posterior(self.mc_points).variance for m in (self.model, fantasy))
         return (before - after[0]).mean((-2, -1))
 

@@ -9,13 +9,14 @@ from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 from ..models.base import DerivativeModel
+from ..models.likelihood import Likelihood
 from .calibration import variance_scale
-from .choices import choose
-from .objective import Candidate, Progress, best_of, state_of
+from .canonical import canonical
+from .objective import Candidate, Progress, has_equal_values, state_of
 from .optimisers import METHODS
 from .search import Search
-from .signs import check_signs
-from .stages import CHEAP_ROWS, polish, scout_for
+from .stages import CHEAP_ROWS, minimise
+from .twins import predicts_twins, without_twins
 
 __all__ = ["FitReport", "fit"]
 
@@ -57,6 +58,7 @@ def fit(
 ) -> FitReport:
     """Minimise `model.loss()` in place, repeatably, and choose the noise and the warp.
 
+    Near-duplicate points of exact data are left out of the search, which they would bias.
     If it fails or is interrupted, the model keeps the best hyperparameters seen.
 
     Args:
@@ -80,10 +82,10 @@ def fit(
         raise ValueError(f"method is {method!r}; expected one of {', '.join(METHODS)}.")
     if starts is not None and starts < 1:
         raise ValueError(f"starts is {starts}; expected 1 or more.")
-    prior, full = model.eval().prior, model.marginal_likelihood
+    full = model.eval().marginal_likelihood
     if not len(full.data):
         raise ValueError("The model has no observations; expected some data that is not NaN.")
-    full.solver(prior.system(full.data))  # refuses a problem that is too large, before any work
+    full.solver(model.prior.system(full.data))  # refuses a problem too large, before any work
     if start_from is not None:
         _adopt(model, start_from)
     model.variance_scale.fill_(1)
@@ -98,11 +100,11 @@ def fit(
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        scout = scout_for(model, full)
-        record = Progress(bar, Candidate(math.inf, state_of(prior)), scout)
-        search = Search(prior, scout, record, known, starts, np.random.default_rng(seed))
+        prior, full = canonical(model.prior, full)
+        record = Progress(bar, Candidate(math.inf, state_of(prior)))
+        search = Search(prior, full, record, known, starts, np.random.default_rng(seed))
         try:
-            record.best = _run(model, search, check_sign)
+            record.best, used = _run(search, check_sign)
         finally:
             prior.modules.load_state_dict(record.best.state)
 
@@ -111,7 +113,7 @@ def fit(
     if calibrate is None:
         calibrate = prior.default_kernel and not (full.data.variances > 0).any()
     if calibrate:
-        model.variance_scale.fill_(variance_scale(model))
+        model.variance_scale.fill_(variance_scale(prior, used))
     noise = {order: level for order, level in enumerate(prior.noise.levels.tolist()) if level}
     scale = float(model.variance_scale)
     return FitReport(
@@ -119,22 +121,20 @@ def fit(
     )
 
 
-def _run(model: DerivativeModel, search: Search, check_sign: bool) -> Candidate:
-    initial, full = search.progress.best.state, model.marginal_likelihood
-    values, slopes = (
-        full.data.values[rows] for rows in (full.data.orders == 0, full.data.orders > 0)
-    )
-    if (values == values[:1]).all() and not slopes.any():
+def _run(search: Search, check_sign: bool) -> tuple[Candidate, Likelihood]:
+    """The result, and the likelihood that it minimises."""
+    prior, full, initial = search.prior, search.likelihood, search.progress.best.state
+    slopes = full.data.values[full.data.orders > 0]
+    if not slopes.any() and (has_equal_values(full.data) or len(slopes) == len(full.data)):
         # Flat data would drive the variance to zero, so only the constant is learned.
         search.objective(initial).settle(0.0, None)
-        return Candidate(0, state_of(search.prior), True)
-    is_final = search.likelihood.solver is full.solver
-    if not is_final and len(full.data) > CHEAP_ROWS:
-        search = replace(search, patience=4, tolerance=1e-3)
-    finalists = choose(search, initial)
-    if check_sign:
-        check_signs(search, best_of(*finalists))
-    return best_of(*finalists) if is_final else polish(search, full, finalists)
+        return Candidate(0, state_of(prior), True), full
+    if (thinned := without_twins(prior, full)) is not None:
+        best = minimise(replace(search, likelihood=thinned), initial, check_sign)
+        prior.modules.load_state_dict(best.state)
+        if predicts_twins(prior, thinned, full):
+            return best, thinned
+    return minimise(search, initial, check_sign), full
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from torch.nn import Module, Parameter
 from tqdm.auto import tqdm
 
 from ..dataset import Dataset
-from ..models.base import Likelihood
+from ..models.likelihood import Likelihood
 from ..models.prior import Prior, misfit, negative_log_likelihood
 from ..operators import MAX_ORDER
 from ..solvers.solver import Evidence
@@ -46,6 +46,10 @@ def noise_hurdles(data: Dataset) -> Tensor:
     return NOISE_HURDLE + NOISE_HURDLE_PER_ROW * data.orders.bincount(minlength=MAX_ORDER + 1)
 
 
+def has_equal_values(data: Dataset) -> bool:
+    return len(data.values[data.orders == 0].unique()) == 1
+
+
 def state_of(prior: Prior) -> State:
     return {name: value.clone() for name, value in prior.modules.state_dict().items()}
 
@@ -58,6 +62,9 @@ class Progress:
     best: Candidate
     likelihood: Likelihood | None = None  # the one whose losses compete for `best`
     evaluations: int = 0
+
+    def follow(self, likelihood: Likelihood, fallback: Candidate) -> None:
+        self.likelihood, self.best = likelihood, fallback._replace(score=math.inf)
 
 
 class Objective:
@@ -78,6 +85,9 @@ class Objective:
         self.exact = not (prior.noise.active.any() or (data.variances > 0).any())
         fixed: list[Parameter] = [mean.raw_constant] if self.constant else []
         fixed += [kernel.raw_outputscale] if self.scalable and self.exact else []
+        if self.scalable and has_equal_values(data) and data.max_order == 1:
+            # The scale and the lengthscales could fall to zero together, for an unbounded gain.
+            self.scalable, fixed = False, [*fixed, kernel.raw_outputscale]
         self.coordinates = Coordinates(prior, data.points, fixed, max_noise)
         self.hurdle = float(noise_hurdles(data)[prior.noise.active].sum())
         self.hurdle += WARP_HURDLE * (prior.warp.automatic and prior.warp.enabled)

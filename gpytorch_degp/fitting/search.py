@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..kernels.lengthscales import lengthscales_in
-from ..models.base import Likelihood
+from ..models.likelihood import Likelihood
 from ..models.prior import Prior
 from ..rows import Rows
 from .objective import Candidate, Objective, Progress, State, best_of, noise_hurdles, state_of

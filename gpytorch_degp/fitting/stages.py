@@ -1,30 +1,41 @@
 """Large problems make their choices on a cheap likelihood, and only finish on their own."""
 
 from dataclasses import replace
-from functools import partial
-from math import inf
 
 import torch
 
-from ..models import MultiSubmodel
-from ..models.base import DerivativeModel, Likelihood
 from ..models.groups import balanced_clusters
-from ..models.prior import is_wide
+from ..models.likelihood import Likelihood
+from ..models.prior import Prior, is_wide
 from ..rows import Rows
-from ..solvers.submodels import Partition, Submodels
-from .choices import pruned
-from .objective import Candidate, best_of
+from ..solvers.submodels import Partition
+from .choices import choose, pruned
+from .objective import Candidate, State, best_of
 from .optimisers import curvature_of
 from .search import ANY_NOISE, NOISE_LEVELS, USUAL_NOISE, Search
+from .signs import check_signs
 
 CHEAP_ROWS, CHEAP_POINTS = 600, 300
 SCOUT_ROWS, GROUP_ROWS = 3000, 200
 MAX_CURVATURE = 150  # parameters, each of which costs one evaluation of the scout
 
 
-def scout_for(model: DerivativeModel, full: Likelihood) -> Likelihood:
+def minimise(search: Search, initial: State, check_sign: bool) -> Candidate:
+    """The best hyperparameters for `search`'s likelihood."""
+    full, progress = search.likelihood, search.progress
+    scout = replace(search, likelihood=_scout_for(search.prior, full))
+    progress.follow(scout.likelihood, progress.best)
+    if scout.likelihood is not full and len(full.data) > CHEAP_ROWS:
+        scout = replace(scout, patience=4, tolerance=1e-3)
+    finalists = choose(scout, initial)
+    if check_sign:
+        check_signs(scout, best_of(*finalists))
+    return best_of(*finalists) if scout.likelihood is full else _polish(scout, full, finalists)
+
+
+def _scout_for(prior: Prior, full: Likelihood) -> Likelihood:
     """`full` if it is cheap; else a subset's values, and small groups of derivatives given them."""
-    ensemble = model.partition if isinstance(model, MultiSubmodel) else None
+    ensemble = full.partition
     if ensemble is None and (len(full.data) <= CHEAP_ROWS or is_wide(full.data)):
         return full
     if ensemble and len(full.data) <= CHEAP_ROWS:
@@ -32,17 +43,17 @@ def scout_for(model: DerivativeModel, full: Likelihood) -> Likelihood:
     else:
         data = full.data.subset(SCOUT_ROWS, CHEAP_POINTS)
         count = min(len(data.points), 1 + int((data.orders > 0).sum()) // GROUP_ROWS)
-        points = model.prior.scaling.in_unit_cube(Rows(data.points)).X
+        points = prior.scaling.in_unit_cube(Rows(data.points)).X
         labels = torch.from_numpy(balanced_clusters(points.cpu().numpy(), count)).to(points.device)
         partition = Partition(data, labels, count, ensemble is not None and ensemble.distributed)
-    return Likelihood(partition.data, partial(Submodels, partition=partition, composite=True))
+    return Likelihood(partition.data, partition, composite=True)
 
 
-def polish(scout: Search, full: Likelihood, finalists: list[Candidate]) -> Candidate:
+def _polish(scout: Search, full: Likelihood, finalists: list[Candidate]) -> Candidate:
     """Minimise the full loss from the best finalist, preconditioned by the scout's curvature."""
     costly = len(full.data) > CHEAP_ROWS
     final = replace(scout, likelihood=full, patience=3 if costly else scout.patience)
-    scout.progress.likelihood, scout.progress.best = full, best_of(*finalists)._replace(score=inf)
+    scout.progress.follow(full, best_of(*finalists))
     limit = (
         ANY_NOISE
         if any(scout.noise(c.state) > 1.01 * USUAL_NOISE for c in finalists)

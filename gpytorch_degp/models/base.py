@@ -1,8 +1,7 @@
 """What `DerivativeGP` and `MultiSubmodel` share: the loss, the posterior and BoTorch's hooks."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -17,35 +16,12 @@ from ..arrays import ArrayLike, as_points, in_column_order
 from ..dataset import Dataset
 from ..operators import Operator, as_operators
 from ..rows import Rows, rows_for
-from ..solvers.solver import Evidence, Solver, System
+from .likelihood import Likelihood
 from .posterior import Posterior
 from .predictors import Predictor
-from .prior import Prior, negative_log_likelihood
+from .prior import Prior
 from .scaling import Float64
 from .summary import summary
-
-
-@dataclass(frozen=True)
-class Likelihood:
-    """Data, and the solver that gives its evidence."""
-
-    data: Dataset
-    solver: Callable[[System], Solver]
-
-    def evidence(self, prior: Prior, vectors: Tensor | None = None) -> Evidence:
-        vectors = prior.vectors(self.data) if vectors is None else vectors
-        return self.solver(prior.system(self.data)).evidence(vectors)
-
-    def offset(self, prior: Prior, evidence: Evidence) -> Tensor:
-        """What turns the density of the data into that of derivatives along scaled unit rays."""
-        orders = self.data.orders
-        values = (orders == 0).sum()
-        share = (evidence.count - values) / (len(orders) - values).clamp_min(1).double()
-        return -share * self.data.ray_lengths(prior.scaling.width).log().sum()
-
-    def loss(self, prior: Prior) -> Tensor:
-        evidence = self.evidence(prior)
-        return negative_log_likelihood(evidence) + self.offset(prior, evidence) + prior.penalty()
 
 
 class DerivativeModel(Float64, GP, GPyTorchModel):

@@ -19,21 +19,16 @@ from ..kernels.warps import AsinhWarp, KumaraswamyWarp
 from ..observations import Observed, Table, copied, derivative_tables, value_table
 from ..operators import Operator, as_operators
 from ..rows import Rows, rows_for
-from ..solvers.dense import Dense
 from ..solvers.iterative import Iterative
-from ..solvers.solver import Solver, System
-from ..solvers.span import Span
-from .base import DerivativeModel, Likelihood
+from ..solvers.span import exact_solver
+from .base import DerivativeModel
+from .likelihood import Likelihood
 from .noise import Noise
 from .predictors import Conditioned, Exact, Predictor
 from .prior import OptionalWarp, Prior, is_wide, typical_lengthscale
 from .scaling import Scaling
 
 SUBSET_ROWS = 3200  # from which the iterative solver takes its hyperparameters
-
-
-def exact_solver(system: System) -> Solver:
-    return Span(system) if Span.applies(system) else Dense(system)
 
 
 class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `posterior` differs
@@ -119,7 +114,7 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
     def marginal_likelihood(self) -> Likelihood:
         if self._fantasies:
             raise NotImplementedError("A model with batches of new data has no single loss.")
-        return Likelihood(self._loss_data, exact_solver)
+        return Likelihood(self._loss_data)
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -235,11 +230,12 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         return torch.cat(points, -2), torch.cat(values, -1)
 
     def _new_warp(self, choice: str | None) -> OptionalWarp:
-        corners = torch.stack([self.scaling.lower, self.scaling.lower + self.scaling.span])
+        lower = self.scaling(Rows(self.scaling.lower[None])).X
+        corners = torch.cat([lower, lower + self.scaling.span / self.scaling.width])
         name = "kumaraswamy" if choice == "kumaraswamy" else "asinh"
         kind = KumaraswamyWarp if choice == "kumaraswamy" else AsinhWarp
         automatic = choice == "auto" and self.has_default_kernel and not is_wide(self.data)
-        return OptionalWarp(kind(self.scaling(Rows(corners)).X), name, choice == name, automatic)
+        return OptionalWarp(kind(corners), name, choice == name, automatic)
 
     def _check_modules(self) -> None:
         for name, module in ("covar_module", self.covar_module), ("mean_module", self.mean_module):

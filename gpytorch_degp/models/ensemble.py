@@ -64,8 +64,15 @@ class Ensemble(Predictor):
 
     def _product_rule(self, rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
         """Covariances with the data, and the weights they go with; first `rows`' own."""
+        shift = rows.flatten(rows.value_part())[:, None] / len(self.identity)
         for on_means, on_weights in rows.leibniz():
-            yield self.kernel.cross(on_means, self.data.blocks), self.weights(on_weights)
+            weights = self.weights(on_weights)
+            shift = shift - on_means.flatten(on_means.value_part())[:, None] * weights
+            yield self.kernel.cross(on_means, self.data.blocks), weights
+        if not len(self.solver.partition.values):
+            # No values tie the submodels' levels together, so they are made equal at the centre.
+            centre = self.kernel.cross(Rows(self.data.points.mean(0)[None]), self.data.blocks)
+            yield centre.expand(rows.size, -1), shift
 
     @cached_property
     def _product(self) -> Linear:

@@ -49,11 +49,16 @@ def balanced_clusters(points: NDArray, count: int) -> NDArray:
     return labels
 
 
-def _with_twins_together(points: NDArray, labels: NDArray) -> NDArray:
+def twin_labels(points: NDArray) -> NDArray:
+    """One label for each cluster of points that are far closer than the design's spacing."""
     if len(points) < 2:
-        return labels
+        return np.zeros(len(points), int)
     tree = linkage(points, "single")
-    twins = fcluster(tree, NEARLY_DUPLICATE * tree[:, 2].mean(), "distance")
+    return fcluster(tree, NEARLY_DUPLICATE * tree[:, 2].mean(), "distance")
+
+
+def _with_twins_together(points: NDArray, labels: NDArray) -> NDArray:
+    twins = twin_labels(points)
     lowest = np.full(twins.max() + 1, labels.max())
     np.minimum.at(lowest, twins, labels)
     return lowest[twins]

@@ -1,7 +1,6 @@
 """The weighted ensemble of derivative-enhanced Gaussian processes (WDEGP)."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -11,10 +10,11 @@ from ..arrays import ArrayLike
 from ..operators import Operator
 from ..rows import Rows
 from ..solvers.submodels import Partition, Submodels
-from .base import DerivativeModel, Likelihood
+from .base import DerivativeModel
 from .derivative_gp import DerivativeGP
 from .ensemble import Ensemble
 from .groups import label_points
+from .likelihood import Likelihood
 from .posterior import Posterior
 from .prior import Prior
 
@@ -75,7 +75,7 @@ class MultiSubmodel(DerivativeModel):
 
     @property
     def marginal_likelihood(self) -> Likelihood:
-        return Likelihood(self.data, partial(Submodels, partition=self.partition))
+        return Likelihood(self.data, self.partition)
 
     @property
     def batch_shape(self) -> torch.Size:

@@ -54,7 +54,7 @@ def is_wide(data: Dataset) -> bool:
 
 
 def typical_lengthscale(scaling: Scaling) -> Tensor:
-    return 0.5 * math.sqrt(len(scaling.span)) * scaling.span / scaling.width
+    return 0.5 * math.sqrt(len(scaling.span)) * (scaling.span / scaling.width)
 
 
 @dataclass(eq=False)

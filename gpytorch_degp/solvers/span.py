@@ -12,6 +12,7 @@ from ..kernels.radial import Radial, profile_derivatives, squared_distances
 from ..operators import Partial, gradient
 from ..rows import Rows, Slot, rows_for
 from .cholesky import NUGGET, cholesky, factorise, gaussian_terms, log_determinant, unwhiten, whiten
+from .dense import Dense
 from .solver import Evidence, Solver, System, require_memory
 
 
@@ -82,6 +83,10 @@ class Span(Solver):
         C = -profile_derivatives(form.profile, squared_distances(z, z), 1)[1]
         outside = cholesky(C, slope_noise, C.diagonal().clone())
         return _Parts(slopes, basis, (K, noise, K.diagonal().clone()), outside)
+
+
+def exact_solver(system: System) -> Solver:
+    return Span(system) if Span.applies(system) else Dense(system)
 
 
 def _radial_form(system: System) -> RadialForm | None:

@@ -57,7 +57,7 @@ def test_every_method_finds_the_same_optimum(method):
 def test_an_adam_loop_on_the_loss_approaches_the_fit(kind):
     model = plain(kind)
     optimiser = torch.optim.Adam(model.parameters(), lr=0.1)
-    for _ in range(200):
+    for _ in range(800):
         optimiser.zero_grad()
         model.loss().backward()
         optimiser.step()
@@ -115,9 +115,9 @@ def test_a_fit_that_is_cut_short_keeps_the_best_parameters(kind, failure, monkey
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_fits_where_gradients_are_off(mode):
-    model = plain()
+    model, expected = plain(), quiet_fit(plain())
     with mode():
-        assert quiet_fit(model).loss == quiet_fit(plain()).loss
+        assert quiet_fit(model) == expected
 
 
 @pytest.mark.parametrize("progress", [True, False])
