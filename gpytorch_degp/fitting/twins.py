@@ -21,10 +21,8 @@ def without_twins(prior: Prior, full: Likelihood) -> Likelihood | None:
     points = prior.scaling.in_unit_cube(Rows(data.points)).X
     cluster = torch.from_numpy(twin_labels(points.cpu().numpy())).to(data.point)
     keys = torch.cat([cluster[data.point, None], data.directions], -1)
-    label, rows = (
-        keys.unique(dim=0, return_inverse=True)[1],
-        torch.arange(len(data), device=keys.device),
-    )
+    label = keys.unique(dim=0, return_inverse=True)[1]
+    rows = torch.arange(len(data), device=keys.device)
     first = rows.scatter_reduce(0, label, rows, "amin", include_self=False)[label] == rows
     return None if first.all() else full.of(data.select(first), data.point[first].unique())
 

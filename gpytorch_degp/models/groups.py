@@ -49,6 +49,12 @@ def balanced_clusters(points: NDArray, count: int) -> NDArray:
     return labels
 
 
+def spacing(points: NDArray) -> float:
+    """The mean edge of the spanning tree, weighted by length so that twins do not shorten it."""
+    edges = linkage(points, "single")[:, 2] if len(points) > 1 else np.ones(1)
+    return float(edges @ edges / edges.sum()) if edges.any() else 1.0
+
+
 def twin_labels(points: NDArray) -> NDArray:
     """One label for each cluster of points that are far closer than the design's spacing."""
     if len(points) < 2:

@@ -13,17 +13,19 @@ from ..kernels.translate import rbf_profile
 from ..rows import Rows, Slot
 from ..solvers.cholesky import NUGGET, factorise, unwhiten, whiten
 from ..solvers.submodels import Partition
+from .groups import spacing
 
 TOLERANCE = 1e-9  # on the weights at the data
-TAPERS = [2 ** (2 - i / 2) for i in range(40)]  # lengthscales, as shares of the data's range
+TAPERS = [2 ** (-i / 2) for i in range(40)]  # lengthscales, in spacings of the points
 
 
 class Weights:
     """Each group's sum of ordinary-kriging weights, flattened at 0 and scaled to sum to 1.
 
     Flat weights leave only a point's own submodel to shape the surface there, so that the surface
-    matches its derivatives. Where kriging is too ill-conditioned to give 1 and 0 at the data, the
-    kernel is tapered by an RBF until it does.
+    matches its derivatives. The kernel is tapered by an RBF as long as the points' spacing: smooth
+    kernels would give large weights to distant submodels. The taper shortens further if kriging
+    is too ill-conditioned to give 1 and 0 at the data.
     """
 
     def __init__(self, covariance: Covariance, partition: Partition, span: Tensor) -> None:
@@ -34,8 +36,9 @@ class Weights:
         valueless = len(data.point[partition.values].unique()) < len(data.points)
         self.power = max(3, data.max_order + 1 + valueless) | 1
         targets = partition.labels == torch.arange(partition.count, device=span.device)[:, None]
-        for taper in [None, *TAPERS]:
-            self.kernel = covariance if taper is None else _tapered(covariance, taper * span)
+        step = span * spacing(((data.points - data.points[0]) / span).cpu().numpy())
+        for taper in TAPERS:
+            self.kernel = _tapered(covariance, taper * step)
             if self._interpolate(targets.to(span)) < TOLERANCE:
                 break
 

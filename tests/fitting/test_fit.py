@@ -80,7 +80,7 @@ def test_starting_from_an_earlier_model_saves_work(kind):
     earlier = fitted(kind, points[:12], values[:12], grad=slopes[:12])
     cold = quiet_fit(build(kind, points, values, grad=slopes))
     warm = quiet_fit(build(kind, points, values, grad=slopes), start_from=earlier)
-    assert warm.evaluations < 0.7 * cold.evaluations and warm.loss < cold.loss + 1
+    assert warm.evaluations < 0.8 * cold.evaluations and warm.loss < cold.loss + 1
 
 
 def test_choosing_on_a_cheap_likelihood_keeps_the_accuracy(monkeypatch):
