@@ -20,7 +20,7 @@ from .twins import predicts_twins, without_twins
 
 __all__ = ["FitReport", "fit"]
 
-PROGRESS_DELAY = 2  # seconds
+PROGRESS_DELAY = 5  # seconds
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def fit(
         calibrate: Whether to widen the variances to match the leave-one-point-out errors. By
             default, if the kernel is the default one and no variances are stated.
         check_sign: Whether to stop if the negated derivatives explain the values far better.
-        progress: Whether to show a progress bar once the fit has taken two seconds.
+        progress: Whether to show a progress bar once the fit has taken five seconds.
         seed: For the random starts. The global random state is neither used nor changed.
     """
     if not isinstance(model, DerivativeModel):
