@@ -7,9 +7,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.linalg import solve_triangular
 
+from .blocked import invert_
+
 NUGGET = 1e-13  # relative to the diagonal; a larger one costs accuracy on exact data
 MAX_NUGGET = 1e-3
-INVERSE_BLOCK = 192
+INDEFINITE = "The covariance is not positive definite: check the kernel and its hyperparameters."
 
 
 @torch.no_grad()
@@ -36,9 +38,7 @@ def factorise(K: Tensor, noise: Tensor, prior: Tensor, nugget: float) -> tuple[T
             nuggets, nugget = torch.where(failed[..., None] > 0, 10 * nuggets, nuggets), 10 * nugget
     finally:
         diagonal.copy_(original)
-    raise torch.linalg.LinAlgError(
-        "The covariance is not positive definite: check the kernel and its hyperparameters."
-    )
+    raise torch.linalg.LinAlgError(INDEFINITE)
 
 
 def padding(noise: Tensor, prior: Tensor, nugget: Tensor | float) -> Tensor:
@@ -68,21 +68,15 @@ def log_determinant(L: Tensor) -> Tensor:
     return 2 * L.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
 
-def inverse(L: Tensor, factor: Tensor) -> Tensor:
-    """factor × L⁻ᵀL⁻¹ for L `(b, N, N)`: LAPACK's potri, with nearly all the work in products.
+def slope_in_place(Z: Tensor, of_logdet: Tensor, alpha: Tensor, of_B: Tensor) -> Tensor:
+    """Turn entries Z of K⁻¹ into the gradient for K's entries and their mirror images together."""
+    return Z.mul_(2 * of_logdet).baddbmm_(alpha.mT, of_B, alpha=-1)
 
-    Takahashi's recurrence is shorter, but loses the gradient when K is ill-conditioned.
-    """
-    Z = L.new_zeros(L.shape)
-    Z.diagonal(dim1=-2, dim2=-1).fill_(1)
-    blocks = [(start, start + INVERSE_BLOCK) for start in range(0, L.shape[-1], INVERSE_BLOCK)]
-    for i, j in blocks:  # forward substitution, skipping the zeros of L⁻¹
-        Z[:, i:j, :j] = row = whiten(Z[:, i:j, :j].mT, L[:, i:j, i:j]).mT
-        Z[:, j:, :j].baddbmm_(L[:, j:, i:j], row, alpha=-1)
-    for i, j in blocks:  # each line of the product overwrites one that is no longer needed
-        Z[:, i:j, :j] = row = (Z[:, i:, i:j].mT @ Z[:, i:, :j]).mul_(factor)
-        Z[:, :i, i:j] = row[..., :i].mT
-    return Z
+
+def folded(square: Tensor) -> Tensor:
+    """On the diagonal, only the upper triangle has mirror images to stand for. In place."""
+    square.diagonal(dim1=-2, dim2=-1).mul_(0.5)
+    return square.triu_()
 
 
 def gaussian_terms(K: Tensor, noise: Tensor, prior: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,7 +102,8 @@ class _GaussianTerms(torch.autograd.Function):
         of_B = (of_gram + of_gram.mT) @ alpha
         batch = of_logdet.numel()
         L_flat, left, right = (t.reshape(batch, *t.shape[-2:]) for t in (L, alpha, of_B))
-        of_K = inverse(L_flat, of_logdet.reshape(batch, 1, 1))
-        of_K = of_K.baddbmm_(left.mT, right, alpha=-0.5).view(L.shape)
+        inverse = invert_(L_flat.clone()).mT
+        of_K = slope_in_place(inverse, of_logdet.reshape(batch, 1, 1), left, right)
+        of_K = folded(of_K).reshape(L.shape)
         of_noise = of_K.diagonal(dim1=-2, dim2=-1).clone()
         return of_K, of_noise, nugget * of_noise, of_B

@@ -10,22 +10,38 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..rows import Rows
-from .cholesky import NUGGET, factorise, gaussian_terms, unwhiten, whiten
+from .blocked import factorise_, invert_
+from .cholesky import (
+    INDEFINITE,
+    MAX_NUGGET,
+    NUGGET,
+    folded,
+    gaussian_terms,
+    log_determinant,
+    padding,
+    slope_in_place,
+    unwhiten,
+    whiten,
+)
 from .solver import Evidence, Factors, Solver, System, require_memory
 
-CPU_TILE, GPU_TILE = 512, 8192  # rows; a tile's temporaries should stay in the cache
+CPU_TILE, GPU_TILE = 768, 8192  # rows; a tile's temporaries should stay in the cache
 
 
 class Dense(Solver):
-    """O(N³) time, and two N×N matrices of memory."""
+    """O(N³) time, and one N×N matrix of memory."""
 
     def __init__(self, system: System) -> None:
         super().__init__(system)
-        require_memory(2.2 * len(system.data) ** 2, system.data)
+        require_memory(1.2 * len(system.data) ** 2, system.data)
 
     def evidence(self, B: Tensor) -> Evidence:
-        K, prior = self._matrix()
-        return Evidence(*gaussian_terms(K, self.system.noise, prior, B), len(K))
+        system, data = self.system, self.system.data
+        if len(data) > tile_size(B.device):
+            logdet, gram = _TiledTerms.apply(system, system.noise, B, *system.parameters)
+            return Evidence(logdet, gram, len(data))
+        K = torch.cat([system.covariance.cross(rows, data.blocks) for rows in data.blocks])
+        return Evidence(*gaussian_terms(K, system.noise, K.diagonal().clone(), B), len(data))
 
     def solve(self, B: Tensor) -> Tensor:
         return unwhiten(whiten(B, self._factor), self._factor)
@@ -35,18 +51,8 @@ class Dense(Solver):
         return [(white, white)]
 
     @cached_property
-    @torch.no_grad()
     def _factor(self) -> Tensor:
-        K, prior = self._matrix()
-        return factorise(K, self.system.noise, prior, NUGGET)[0]
-
-    def _matrix(self) -> tuple[Tensor, Tensor]:
-        """K without noise, of which only the upper triangle is valid, and its diagonal."""
-        data, covariance = self.system.data, self.system.covariance
-        if len(data) > tile_size(data.points.device):
-            return _Tiled.apply(self.system, *self.system.parameters)
-        K = torch.cat([covariance.cross(rows, data.blocks) for rows in data.blocks])
-        return K, K.diagonal().clone()
+        return _factorised(self.system)[0]
 
 
 def tile_size(device: torch.device) -> int:
@@ -63,28 +69,53 @@ def upper_tiles(system: System) -> Iterator[tuple[Rows, Rows, slice, slice]]:
         yield a, b, i, j
 
 
-class _Tiled(torch.autograd.Function):
-    """Fills K a tile at a time, and computes each again for the gradient: no N×N graph."""
-
-    @staticmethod
-    def forward(ctx: Any, system: System, *parameters: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.system = system
-        ctx.save_for_backward(*parameters)
-        K = system.noise.new_empty(len(system.data), len(system.data))
+@torch.no_grad()
+def _factorised(system: System) -> tuple[Tensor, float]:
+    """L, of which only the lower triangle is valid, and the least nugget with which it exists."""
+    K, nugget = system.noise.new_empty(len(system.data), len(system.data)), NUGGET
+    while nugget <= MAX_NUGGET:
         for a, b, i, j in upper_tiles(system):
             K[i, j] = system.covariance.matrix(a, b)
-        return K, K.diagonal().clone()
+        K.diagonal().add_(padding(system.noise, K.diagonal(), nugget))
+        if not (len(K) and factorise_(K.mT)):
+            return K.mT, nugget
+        nugget *= 10
+    raise torch.linalg.LinAlgError(INDEFINITE)
+
+
+class _TiledTerms(torch.autograd.Function):
+    """`gaussian_terms` in one N×N array, which holds K, then L, then K⁻¹.
+
+    Each tile is computed again for the gradient, so that no N×N graph is kept.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, system: System, noise: Tensor, B: Tensor, *parameters: Tensor) -> Any:
+        L, ctx.nugget = _factorised(system)
+        white = whiten(B, L)
+        ctx.system, ctx.factor = system, L
+        ctx.save_for_backward(white, *parameters)
+        return log_determinant(L), white @ white.mT
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, of_K: Tensor, of_diagonal: Tensor) -> Any:
-        parameters = ctx.saved_tensors
+    def backward(ctx: Any, of_logdet: Tensor, of_gram: Tensor) -> Any:
+        white, *parameters = ctx.saved_tensors
+        L = _factorised(ctx.system)[0] if ctx.factor is None else ctx.factor
+        ctx.factor = None  # about to be overwritten
+        alpha = unwhiten(white, L)
+        of_B = (of_gram + of_gram.mT) @ alpha
+        inverse = invert_(L[None])[0].mT
+        of_noise = of_logdet * inverse.diagonal() - (alpha * of_B).sum(0) / 2
         totals = [torch.zeros_like(parameter) for parameter in parameters]
-        for a, b, i, j in upper_tiles(ctx.system):
+        for a, b, i, j in upper_tiles(ctx.system) if parameters else ():
             with torch.enable_grad():
                 tile = ctx.system.covariance.matrix(a, b)
+            left, right = alpha[None, :, i], of_B[None, :, j]
+            of_tile = slope_in_place(inverse[None, i, j], of_logdet, left, right)[0]
+            if a is b:
+                folded(of_tile).diagonal().mul_(1 + ctx.nugget)
             if tile.requires_grad:
-                weights = of_K[i, j] + of_diagonal[i].diag() if a is b else 2 * of_K[i, j]
-                parts = torch.autograd.grad(tile, parameters, weights, materialize_grads=True)
+                parts = torch.autograd.grad(tile, parameters, of_tile, materialize_grads=True)
                 totals = [total + part for total, part in zip(totals, parts, strict=True)]
-        return None, *totals
+        return None, of_noise, of_B, *totals

@@ -15,7 +15,7 @@ from gpytorch_degp import (
     observe,
 )
 from gpytorch_degp.models import prior as prior_module
-from gpytorch_degp.solvers import cholesky, dense, iterative
+from gpytorch_degp.solvers import blocked, cholesky, dense, iterative
 from gpytorch_degp.solvers.dense import Dense
 from gpytorch_degp.solvers.products import multiplier
 from gpytorch_degp.solvers.span import Span
@@ -70,7 +70,7 @@ def assert_conforms(model, make_solver):
 @pytest.mark.parametrize("tile", [3, 50, 10**6])
 def test_dense(tile, monkeypatch):
     monkeypatch.setattr(dense, "CPU_TILE", tile)
-    monkeypatch.setattr(cholesky, "INVERSE_BLOCK", 37)
+    monkeypatch.setattr(blocked, "CPU_BLOCK", 37)
     model = wide(4) if tile == 3 else mixed()
     assert tile == 3 or len(model.data.blocks) > 1
     assert_conforms(model, Dense)
@@ -125,7 +125,7 @@ def test_span_predicts_as_dense_does(monkeypatch):
 
 
 def test_a_thousand_inputs_fit_without_the_dense_matrix(monkeypatch):
-    monkeypatch.delattr(Dense, "_matrix")
+    monkeypatch.delattr(Dense, "evidence")
     X, y, G = sample(6, 1000)
     model = DerivativeGP(X, y, grad=G)
     quiet_fit(model)
