@@ -19,14 +19,14 @@ UNWARPED = {"Branin": [10, 20], "Hartmann-6": [30, 60], "Levy-4": [20, 40], "Ack
 
 
 def measure(name: str, n: int, **options: object) -> np.ndarray:
-    """The mean over the seeds of NRMSE, coverage and seconds to fit."""
+    """The mean over the seeds of NRMSE, coverage and CPU seconds to fit."""
     function, results = FUNCTIONS[name], []
     X_test, y_test, _ = function.sample(2000, 99)
     for seed in SEEDS:
         X, y, G = function.sample(n, seed)
-        model, start = DerivativeGP(X, y, grad=G, **options), time.perf_counter()
+        model, start = DerivativeGP(X, y, grad=G, **options), time.process_time()
         fit(model, progress=False)
-        seconds = time.perf_counter() - start
+        seconds = time.process_time() - start
         rmse, coverage = errors(model, X_test, y_test)
         results.append((rmse / float(y_test.max() - y_test.min()), coverage, seconds))
     return np.mean(results, 0)
@@ -35,7 +35,7 @@ def measure(name: str, n: int, **options: object) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=[*JETGP, *UNWARPED])
-    print("| Function | n | NRMSE | Coverage | Fit, s | Reference | Its NRMSE | Times lower |")
+    print("| Function | n | NRMSE | Coverage | CPU s | Reference | Its NRMSE | Times lower |")
     for name in parser.parse_args().names:
         for n in JETGP.get(name) or UNWARPED[name]:
             error, coverage, seconds = measure(name, n)

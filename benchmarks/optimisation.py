@@ -115,16 +115,18 @@ METHODS = {
 
 
 def regret(arguments: argparse.Namespace) -> None:
-    print("| Function | Evaluations | Method | Median regret | Worst | Seeds won | s/iteration |")
+    print(
+        "| Function | Evaluations | Method | Median regret | Worst | Seeds won | CPU s/iteration |"
+    )
     names = arguments.functions
     figure, axes = plt.subplots(1, len(names), figsize=(3.2 * len(names), 3), squeeze=False)
     for name, ax in zip(names, axes[0], strict=True):
         function, budget, curves, seconds = FUNCTIONS[name], BUDGETS[name], {}, {}
         for method, run in METHODS.items():
-            start = time.perf_counter()
+            start = time.process_time()
             values = np.array([run(function, budget, seed) for seed in range(arguments.seeds)])
             iterations = arguments.seeds * (budget - function.dim - 2)
-            seconds[method] = (time.perf_counter() - start) / iterations
+            seconds[method] = (time.process_time() - start) / iterations
             curves[method] = (np.minimum.accumulate(values, 1) - function.minimum).clip(FLOOR)
         winners = np.argmin([curve[:, -1] for curve in curves.values()], 0)
         for k, (method, curve) in enumerate(curves.items()):
@@ -150,13 +152,13 @@ def noisy(arguments: argparse.Namespace) -> None:
         "qLogNEI": (with_gradients, lambda m: qLogNoisyExpectedImprovement(m, m.train_X)),
         "qKG, `SingleTaskGP`": (values_only, partial(qKnowledgeGradient, num_fantasies=16)),
     }
-    print("| Method | Median regret | Worst | s/iteration |")
+    print("| Method | Median regret | Worst | CPU s/iteration |")
     for name, (fitter, chooser) in methods.items():
-        start, regrets = time.perf_counter(), []
+        start, regrets = time.process_time(), []
         for seed in range(arguments.seeds):
             model = fitter(*loop(function, 15, seed, fitter, chooser, NOISE))
             regrets.append(float(function(maximise(PosteriorMean(model), 2))) - function.minimum)
-        seconds = (time.perf_counter() - start) / (11 * arguments.seeds)
+        seconds = (time.process_time() - start) / (11 * arguments.seeds)
         print(
             f"| {name} | {np.median(regrets):.2g} | {max(regrets):.2g} | {seconds:.1f} |",
             flush=True,
