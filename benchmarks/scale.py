@@ -12,7 +12,7 @@ from .functions import FUNCTIONS, Function
 from .measuring import in_new_process, peak_bytes
 
 WIDE = Function(
-    lambda x: (x.mean(-1) * x.shape[-1] ** 0.5).sin() + x.square().mean(-1), [(-1, 1)] * 5000
+    lambda x: (x.mean(-1) * x.shape[-1] ** 0.5).sin() + x[..., 0] * x[..., 1], [(-1, 1)] * 5000
 )
 
 

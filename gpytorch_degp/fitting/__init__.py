@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from ..models.base import DerivativeModel
 from ..models.likelihood import Likelihood
@@ -16,6 +17,7 @@ from .objective import Candidate, Progress, has_equal_values, state_of
 from .optimisers import METHODS
 from .search import Search
 from .stages import CHEAP_ROWS, minimise
+from .ties import tied_lengthscales, validation_error
 from .twins import predicts_twins, without_twins
 
 __all__ = ["FitReport", "fit"]
@@ -58,7 +60,8 @@ def fit(
 ) -> FitReport:
     """Minimise `model.loss()` in place, repeatably, and choose the noise and the warp.
 
-    Near-duplicate points of exact data are left out of the search, which they would bias.
+    Near-duplicate points of exact data are left out of the search, which they would bias. With
+    fewer points than inputs, lengthscales set by the slopes are kept if they validate better.
     If it fails or is interrupted, the model keeps the best hyperparameters seen.
 
     Args:
@@ -134,7 +137,11 @@ def _run(search: Search, check_sign: bool) -> tuple[Candidate, Likelihood]:
         prior.modules.load_state_dict(best.state)
         if predicts_twins(prior, thinned, full):
             return best, thinned
-    return minimise(search, initial, check_sign), full
+    best = minimise(search, initial, check_sign)
+    if (tied := tied_lengthscales(prior, full.data)) is not None:
+        other = minimise(replace(search, tied=tied, starts=1), initial, check_sign=False)
+        best = min(best, other, key=partial(validation_error, prior, full))
+    return best, full
 
 
 @torch.no_grad()

@@ -17,7 +17,7 @@ def choose(search: Search, initial: State) -> list[Candidate]:
         states = earlier + search.warp_starts(initial) if earlier else [initial]
         return _exact_and_noisy(search, states, search.starts)
     plain = _exact_and_noisy(search, [search.with_warp(initial, False)], search.starts)
-    if search.likelihood.data.max_order > MAX_WARPED_ORDER:
+    if search.likelihood.data.max_order > MAX_WARPED_ORDER or search.tied is not None:
         return plain
     states = earlier + search.warp_starts(best_of(*plain).state)
     return plain + _exact_and_noisy(search, states, (search.starts + 1) // 2)

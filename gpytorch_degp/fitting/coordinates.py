@@ -61,11 +61,33 @@ class _Entry:
         return self.constraint.inverse_transform(self.constraint.lower_bound + theta.exp())
 
 
+class _Tied(_Entry):
+    """A parameter that moves as a whole: its one coordinate is its mean."""
+
+    def __init__(self, parameter: Parameter, shape: Tensor) -> None:
+        super().__init__(parameter, None, -LOG_LIMIT, LOG_LIMIT)
+        self.size, self.offsets = 1, (shape - shape.mean()).view(parameter.shape)
+
+    def selected(self, whole: Tensor | float) -> Tensor:
+        return super().selected(whole).mean()[None]
+
+    def raw(self, theta: Tensor) -> Tensor:
+        return self.offsets + theta
+
+
 class Coordinates:
-    """All of a prior's trainable parameters that are in use, except those in `fixed`."""
+    """All of a prior's trainable parameters that are in use, except those in `fixed`.
+
+    `tied`, `(d,)`, holds the default kernel's log lengthscales to that shape.
+    """
 
     def __init__(
-        self, prior: Prior, points: Tensor, fixed: list[Parameter], max_noise: Tensor
+        self,
+        prior: Prior,
+        points: Tensor,
+        fixed: list[Parameter],
+        max_noise: Tensor,
+        tied: Tensor | None,
     ) -> None:
         noise = _Entry(
             prior.noise.log_level, None, math.log(MIN_NOISE), max_noise.log(), prior.noise.active
@@ -79,6 +101,9 @@ class Coordinates:
         for kernel, span, _ in lengthscales_in(prior.kernel, inputs):
             if (entry := entries[id(kernel.raw_lengthscale)]).logarithmic:
                 entry.lower, entry.upper = ((share * span).log() for share in LENGTHSCALE_RANGE)
+        if tied is not None:
+            raw = prior.kernel.base_kernel.raw_lengthscale
+            entries[id(raw)] = _Tied(raw, tied)
         skipped = {id(parameter) for parameter in fixed}
         self.entries = [
             entry

@@ -12,7 +12,7 @@ from gpytorch.means import ConstantMean
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import Module, Parameter
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from ..dataset import Dataset
 from ..models.likelihood import Likelihood
@@ -75,7 +75,12 @@ class Objective:
     """
 
     def __init__(
-        self, prior: Prior, likelihood: Likelihood, progress: Progress, max_noise: Tensor
+        self,
+        prior: Prior,
+        likelihood: Likelihood,
+        progress: Progress,
+        max_noise: Tensor,
+        tied: Tensor | None,
     ) -> None:
         self.prior, self.likelihood, self.progress = prior, likelihood, progress
         data, mean, kernel = likelihood.data, prior.mean_module, prior.kernel
@@ -88,7 +93,7 @@ class Objective:
         if self.scalable and has_equal_values(data) and data.max_order == 1:
             # The scale and the lengthscales could fall to zero together, for an unbounded gain.
             self.scalable, fixed = False, [*fixed, kernel.raw_outputscale]
-        self.coordinates = Coordinates(prior, data.points, fixed, max_noise)
+        self.coordinates = Coordinates(prior, data.points, fixed, max_noise, tied)
         self.hurdle = float(noise_hurdles(data)[prior.noise.active].sum())
         self.hurdle += WARP_HURDLE * (prior.warp.automatic and prior.warp.enabled)
         self.best = Candidate(math.inf, state_of(prior))

@@ -35,11 +35,12 @@ class Search:
     rng: np.random.Generator
     patience: int = 10
     tolerance: float = 2e-4  # nats per row
+    tied: Tensor | None = None  # see `tied_lengthscales`
 
     def objective(self, state: State, max_noise: float = ANY_NOISE) -> Objective:
         self.prior.modules.load_state_dict(state)
         limits = torch.where(self.forced, ANY_NOISE, max_noise)
-        return Objective(self.prior, self.likelihood, self.progress, limits)
+        return Objective(self.prior, self.likelihood, self.progress, limits, self.tied)
 
     def score(self, state: State, rescale: bool = False) -> Candidate:
         objective = self.objective(state)

@@ -10,6 +10,7 @@ from ..models.likelihood import Likelihood
 from ..models.prior import Prior, misfit
 from ..rows import Rows
 
+MIN_CORRELATION = 0.999  # with the nearest point that is kept
 MAX_MEAN_SQUARE = 9.0  # of the standardised errors at the rows left out
 
 
@@ -29,8 +30,11 @@ def without_twins(prior: Prior, full: Likelihood) -> Likelihood | None:
 
 @torch.no_grad()
 def predicts_twins(prior: Prior, thinned: Likelihood, full: Likelihood) -> bool:
-    """Whether the current hyperparameters are exact, and suit the rows left out."""
-    if prior.noise.active.any():
+    """Whether the current hyperparameters are exact, and make the rows left out redundant."""
+    kernel, kept, points = prior.covariance, Rows(thinned.data.points), Rows(full.data.points)
+    sizes = (kernel.diagonal(points)[:, None] * kernel.diagonal(kept)).sqrt()
+    correlated = (kernel.matrix(points, kept) >= MIN_CORRELATION * sizes).any(-1)
+    if prior.noise.active.any() or not correlated.all():
         return False
     some, every = thinned.evidence(prior), full.evidence(prior)
     extra = misfit(every.gram) - misfit(some.gram)

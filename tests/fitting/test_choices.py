@@ -40,6 +40,20 @@ def test_logarithmic_inputs_are_found(kind):
     )
 
 
+def test_logarithmic_points_are_not_taken_for_near_duplicates():
+    x, test = torch.logspace(0, 3, 8).double(), torch.logspace(0, 3, 100).double()
+    model = fitted("full", x, x.log().sin(), grad=x.log().cos() / x)
+    assert rmse(model, test, test.log().sin()) < 1e-3
+
+
+def test_few_points_in_many_inputs_do_not_overfit_the_lengthscales():
+    def ridge(X):
+        return ((X - 0.5) @ normal(40) / 2).sin()
+
+    (points, values, slopes), (test, truth, _) = sample(10, 40, 0, ridge), sample(200, 40, 1, ridge)
+    assert rmse(fitted("full", points, values, grad=slopes), test, truth) < 0.6 * truth.std()
+
+
 def test_no_warp_without_evidence_or_with_a_given_kernel():
     points, values, slopes = sample(12, 2, f=lambda X: (5 * X[:, 0] + 3 * X[:, 1]).sin())
     assert quiet_fit(DerivativeGP(points, values, grad=slopes)).warp is None
