@@ -60,7 +60,7 @@ def plot_slice(
         if len(points):
             _slope_marks(ax, points[:, axis], model.posterior(points, operators=operator), slopes)
     ax.set(xlabel=view.name(axis), ylabel=_label(operator))
-    ax.legend()
+    ax.legend(fontsize="x-small")
     return ax
 
 
@@ -116,7 +116,7 @@ def plot_submodels(
     ax.plot(*arrays(X[:, axis], mean), "k", linewidth=1, label="ensemble")
     view.draw_groups(ax, model, lambda points: model.posterior(points, operators=operator).mean)
     ax.set(xlabel=view.name(axis), ylabel=_label(operator))
-    ax.legend()
+    ax.legend(fontsize="x-small")
     return ax
 
 
@@ -135,7 +135,7 @@ def plot_weights(
         ax.plot(*arrays(X[:, axis], weight), color=f"C{k}", label=f"submodel {k}")
     view.draw_groups(ax, model, lambda points: model.weights(points).amax(-1))
     ax.set(xlabel=view.name(axis), ylabel="weight")
-    ax.legend()
+    ax.legend(fontsize="x-small")
     return ax
 
 

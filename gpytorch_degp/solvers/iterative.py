@@ -10,8 +10,10 @@ from .cholesky import factorise, padding, whiten
 from .products import Linear, multiplier, symmetric
 from .solver import Evidence, Factors, Solver, System
 
-NUGGET = 1e-10  # larger than the dense solver's, which iterations could not resolve
-TOLERANCE = 1e-6
+NUGGET = 1e-11  # larger than the dense solver's, which iterations could not resolve
+# Relative residuals. The prior's scale can dwarf the data's, so iterations aim far lower than the
+# tolerance, which leaves room for the rounding error of the products.
+TARGET, TOLERANCE = 1e-9, 1e-6
 MAX_ITERATIONS = 1000
 RANK = 2000
 PIVOTS_PER_ROUND = 100
@@ -57,11 +59,11 @@ class Iterative(Solver):
 
         solution, residual = _conjugate_gradients(multiply, self._preconditioner, B * self._scale)
         self.residual = max(self.residual, residual)
-        if not residual <= 2 * TOLERANCE:  # the recurrence's residual drifts from the true one
+        if not residual <= TOLERANCE:
             warnings.warn(
-                f"The iterative solver has not converged: after {MAX_ITERATIONS} iterations the "
-                f"relative residual is {residual:.1e}, above {TOLERANCE:.0e}. Predictions are "
-                "less accurate than the exact model's, and variances are larger.",
+                f"The iterative solver has not converged: the relative residual is "
+                f"{residual:.1e}, above {TOLERANCE:.0e}. Predictions are less accurate than the "
+                "exact model's, and variances are larger.",
                 ConvergenceWarning,
                 stacklevel=2,
             )
@@ -114,7 +116,7 @@ def _conjugate_gradients(multiply: Linear, precondition: Linear, B: Tensor) -> t
     direction = precondition(r)
     energy = (r * direction).sum(-1, keepdim=True)
     for _ in range(MAX_ITERATIONS):
-        active = (r.norm(dim=-1) > TOLERANCE * norm).nonzero()[:, 0]
+        active = (r.norm(dim=-1) > TARGET * norm).nonzero()[:, 0]
         if not len(active):
             break
         p = direction[active]

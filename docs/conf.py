@@ -1,0 +1,10 @@
+project = "gpytorch_degp"
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+html_theme = "furo"
+default_role = "literal"
+autodoc_typehints = "none"
+autodoc_inherit_docstrings = False
+autodoc_member_order = "bysource"
+napoleon_use_ivar = True
+myst_enable_extensions = ["dollarmath"]
+myst_heading_anchors = 2
