@@ -10,7 +10,7 @@ def f(X: torch.Tensor) -> torch.Tensor:
     return X[:, 0].sin() + 0.5 * (2.3 * X[:, 0]).cos()
 
 
-X = torch.tensor([[0.0], [1.6], [3.4], [5.6], [7.2], [9.0]], dtype=torch.float64)
+X = torch.tensor([[0.0], [1.2], [2.6], [4.2], [6.4], [7.7]], dtype=torch.float64)
 figure, axes = plt.subplots(1, 2, figsize=(9, 2.8), sharey=True, layout="constrained")
 slopes = {"values only": [], "with slopes": observe(f, X, Partial(0))}
 for (title, derivatives), ax in zip(slopes.items(), axes, strict=True):

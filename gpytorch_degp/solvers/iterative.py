@@ -11,9 +11,9 @@ from .products import Linear, multiplier, symmetric
 from .solver import Evidence, Factors, Solver, System
 
 NUGGET = 1e-11  # larger than the dense solver's, which iterations could not resolve
-# Relative residuals. The prior's scale can dwarf the data's, so iterations aim far lower than the
-# tolerance, which leaves room for the rounding error of the products.
-TARGET, TOLERANCE = 1e-9, 1e-6
+# Relative residuals. The prior's scale can dwarf the data's, so iterations aim low. Once they have
+# finished, what is left is the rounding error of the products, which no solver avoids.
+TARGET, TOLERANCE, ROUNDING_TOLERANCE = 1e-9, 1e-6, 1e-4
 MAX_ITERATIONS = 1000
 RANK = 2000
 PIVOTS_PER_ROUND = 100
@@ -57,12 +57,13 @@ class Iterative(Solver):
         def multiply(V: Tensor) -> Tensor:
             return self._multiply(V * self._scale) * self._scale
 
-        solution, residual = _conjugate_gradients(multiply, self._preconditioner, B * self._scale)
+        scaled = B * self._scale
+        solution, residual, finished = _conjugate_gradients(multiply, self._preconditioner, scaled)
         self.residual = max(self.residual, residual)
-        if not residual <= TOLERANCE:
+        if not residual <= (tolerance := ROUNDING_TOLERANCE if finished else TOLERANCE):
             warnings.warn(
                 f"The iterative solver has not converged: the relative residual is "
-                f"{residual:.1e}, above {TOLERANCE:.0e}. Predictions are less accurate than the "
+                f"{residual:.1e}, above {tolerance:.0e}. Predictions are less accurate than the "
                 "exact model's, and variances are larger.",
                 ConvergenceWarning,
                 stacklevel=2,
@@ -106,8 +107,10 @@ class _LowRankInverse:
         return (V - V @ self.F.mT @ self.F) * self.scale
 
 
-def _conjugate_gradients(multiply: Linear, precondition: Linear, B: Tensor) -> tuple[Tensor, float]:
-    """The solution for each row of B, and the largest relative residual."""
+def _conjugate_gradients(
+    multiply: Linear, precondition: Linear, B: Tensor
+) -> tuple[Tensor, float, bool]:
+    """The solution for each row of B, the largest relative residual, and whether all finished."""
     tiny = torch.finfo(B.dtype).tiny
     size = B.abs().amax(-1, keepdim=True).clamp_min(tiny)
     B = B / size
@@ -128,4 +131,5 @@ def _conjugate_gradients(multiply: Linear, precondition: Linear, B: Tensor) -> t
         new_energy = (rest * z).sum(-1, keepdim=True)
         direction[active] = z + new_energy / energy[active] * p
         energy[active] = new_energy
-    return x * size, max(((B - multiply(x)).norm(dim=-1) / norm).tolist(), default=0.0)
+    residual = max(((B - multiply(x)).norm(dim=-1) / norm).tolist(), default=0.0)
+    return x * size, residual, not len(active)
