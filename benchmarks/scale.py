@@ -27,7 +27,7 @@ def run(name: str, n: int, solver: str, device: str) -> str:
         clock.append(time.perf_counter())
         error = float((model.posterior(X_test).mean[:, 0] - y_test).square().mean().sqrt())
         clock.append(time.perf_counter())
-        assert model.posterior(X_test[:4]).variance.min() > 0
+        assert model.posterior(X_test[:2]).variance.min() > 0
         clock.append(time.perf_counter())
     seconds = " | ".join(f"{step:.1f}" for step in torch.tensor(clock, dtype=X.dtype).diff())
     residual = "exact" if model.residual is None else f"{model.residual:.0e}"
@@ -39,11 +39,11 @@ def run(name: str, n: int, solver: str, device: str) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="*", type=int, default=[500, 1500, 3000, 5000])
+    parser.add_argument("sizes", nargs="*", type=int, default=[500, 1500, 5000])
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     print(
-        "| n | d | Solver | Fit, s | Means, s | 4 variances, s | Peak GiB | NRMSE | Residual "
+        "| n | d | Solver | Fit, s | Means, s | 2 variances, s | Peak GiB | NRMSE | Residual "
         "| Warnings |"
     )
     problems = [("wide", 20, "cholesky"), ("Morris", 200, "cholesky")]

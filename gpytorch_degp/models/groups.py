@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.cluster.vq import kmeans2
 from scipy.optimize import linear_sum_assignment
-from scipy.spatial.distance import cdist
+from scipy.spatial.distance import cdist, pdist
 from torch import Tensor
 
 from ..arrays import ArrayLike
@@ -51,7 +51,7 @@ def balanced_clusters(points: NDArray, count: int) -> NDArray:
 
 def spacing(points: NDArray) -> float:
     """The mean edge of the spanning tree, weighted by length so that twins do not shorten it."""
-    edges = linkage(points, "single")[:, 2] if len(points) > 1 else np.ones(1)
+    edges = linkage(pdist(points), "single")[:, 2] if len(points) > 1 else np.ones(1)
     return float(edges @ edges / edges.sum()) if edges.any() else 1.0
 
 
@@ -59,7 +59,7 @@ def twin_labels(points: NDArray) -> NDArray:
     """One label for each cluster of points that are far closer than the design's spacing."""
     if len(points) < 2:
         return np.zeros(len(points), int)
-    tree = linkage(points, "single")
+    tree = linkage(pdist(points), "single")
     return fcluster(tree, NEARLY_DUPLICATE * tree[:, 2].mean(), "distance")
 
 

@@ -6,11 +6,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .cholesky import factorise, padding, whiten
+from .cholesky import NUGGET, factorise, padding, whiten
 from .products import Linear, multiplier, symmetric
 from .solver import Evidence, Factors, Solver, System
 
-NUGGET = 1e-11  # larger than the dense solver's, which iterations could not resolve
+NUGGET_PER_POINT = 2e-13  # what a system's noise must include, for iterations to resolve it
 # Relative residuals. The prior's scale can dwarf the data's, so iterations aim low. Once they have
 # finished, what is left is the rounding error of the products, which no solver avoids.
 TARGET, TOLERANCE, ROUNDING_TOLERANCE = 1e-9, 1e-6, 1e-4
@@ -97,10 +97,12 @@ class _LowRankInverse:
     def __init__(self, F: Tensor, rest: Tensor) -> None:
         self.scale = rest.rsqrt()
         self.F = F.mul_(self.scale)
-        gram = F @ F.mT
-        L, _ = factorise(gram, torch.ones_like(gram[0]), gram.diagonal().clone(), 1e-14)
-        for part in self.F.split(4096, -1):
-            part.copy_(whiten(part.mT, L).mT)
+        beside = torch.ones_like(F[:, 0]).diag()
+        for _pass in range(2):  # after one pass, rounding can leave the inverse indefinite
+            gram = F @ F.mT + beside @ beside.mT
+            L, _ = factorise(gram, torch.zeros_like(gram[0]), gram.diagonal().clone(), 1e-14)
+            for part in (*F.split(4096, -1), beside):
+                part.copy_(whiten(part.mT, L).mT)
 
     def __call__(self, V: Tensor) -> Tensor:
         V = V * self.scale
