@@ -5,6 +5,7 @@ from .optimisers import GLOBAL, evolve
 from .search import ANY_NOISE, NOISE_LEVELS, USUAL_NOISE, Search
 
 HEAVY_NOISE_HURDLE = 40.0  # nats over the exact fit, for noise past the usual limit
+SHARP_WARP_HURDLE = 0.2  # nats per row, for a warp past its usual limits
 MAX_WARPED_ORDER = 2  # the chain rule has 25 terms at third order, and 225 at fourth
 
 
@@ -40,8 +41,20 @@ def pruned(search: Search, candidate: Candidate, max_noise: float) -> Candidate:
 
 def _exact_and_noisy(search: Search, states: list[State], starts: int) -> list[Candidate]:
     exact = _exact(search, [search.with_noise(state, None) for state in states], starts)
+    exact = _sharpened(search, exact)
     noisy = _noisy(search, exact, states) if search.optional.any() else None
-    return [exact] if noisy is None else [exact, noisy]
+    return [exact] if noisy is None else [exact, _sharpened(search, noisy)]
+
+
+def _sharpened(search: Search, candidate: Candidate) -> Candidate:
+    """`candidate`, or else a warp past its usual limits that gains a great deal."""
+    limit, warp = search.noise_limit(candidate), search.prior.warp
+    search.prior.modules.load_state_dict(candidate.state)
+    for values in warp.map.sharper(search.inputs) if warp.enabled else []:
+        trial = search.descend(search.with_warp(candidate.state, True, values), limit)
+        if trial.score < candidate.score - SHARP_WARP_HURDLE * len(search.likelihood.data):
+            return trial
+    return candidate
 
 
 def _exact(search: Search, states: list[State], starts: int) -> Candidate:

@@ -17,6 +17,7 @@ METHODS = [*WITH_GRADIENTS, "COBYLA", "COBYQA", "Nelder-Mead", "Powell", GLOBAL]
 MAX_EVALUATIONS = 500
 FAILED = 1e3  # the score per row that stands in for infinity, which line searches cannot use
 DAMPING = 0.02  # least curvature per row, so that flat directions take no wild steps
+OVERSHOOT = 0.1  # nats per row; so much worse is a line search at work, and no sign of a stall
 GLOBAL_REACH = 4.0  # around the start, in each coordinate; mostly a factor of e⁴ either way
 
 
@@ -49,14 +50,17 @@ def descend(
 
     def fun(step: NDArray) -> float | tuple[float, NDArray]:
         wanted = start + forward(step)
-        theta = wanted.clip(coordinates.lower, coordinates.upper)
+        # Reflected at the limits, since a clipped coordinate has no slope to bring it back.
+        clipped = wanted.clip(coordinates.lower, coordinates.upper)
+        theta = (2 * clipped - wanted).clip(coordinates.lower, coordinates.upper)
         score, slope = objective(theta, uses_gradient)
-        history.append(objective.best.score)
+        if score < objective.best.score + OVERSHOOT * rows:
+            history.append(objective.best.score)
         stalled = len(history) > patience and history[-patience - 1] - history[-1] < tolerance
         if stalled and method == "L-BFGS-B":
             raise _Stop
         score = FAILED if math.isinf(score) else score / rows
-        slope = np.where(np.isclose(wanted, theta), slope, 0)
+        slope = np.where(np.isclose(wanted, clipped), slope, -slope)
         return (score, forward(slope) / rows) if uses_gradient else score
 
     bounds = Bounds(coordinates.lower - start, coordinates.upper - start)

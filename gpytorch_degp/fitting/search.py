@@ -68,6 +68,11 @@ class Search:
         return sorted((self.score(state, True) for state in states), key=lambda c: c.score)
 
     @cached_property
+    def inputs(self) -> Tensor:
+        """The points, as the warp and the kernel see them."""
+        return self.prior.scaling(Rows(self.likelihood.data.points)).X
+
+    @cached_property
     def forced(self) -> Tensor:
         """The orders whose data contradicts itself."""
         return self.prior.noise.contradicted(self.likelihood.data, self.prior.scaling.span)
@@ -101,9 +106,8 @@ class Search:
 
     def with_lengthscales(self, state: State, spread: float = 0.0) -> Iterator[State]:
         """`state` with each of a range of lengthscales, varied between inputs by `spread`."""
-        points = self.prior.scaling(Rows(self.likelihood.data.points)).X
         self.prior.modules.load_state_dict(state)
-        parts = lengthscales_in(self.prior.kernel, points)
+        parts = lengthscales_in(self.prior.kernel, self.inputs)
         parts = [part for part in parts if part.kernel.raw_lengthscale.requires_grad]
         for share in LENGTHSCALES if parts else []:
             self.prior.modules.load_state_dict(state)
@@ -126,6 +130,10 @@ class Search:
         self.prior.modules.load_state_dict(state)
         return (self.prior.noise.levels * self.optional).max().item()
 
+    def noise_limit(self, *candidates: Candidate) -> float:
+        """The limit under which these were found."""
+        heavy = any(self.noise(candidate.state) > 1.01 * USUAL_NOISE for candidate in candidates)
+        return ANY_NOISE if heavy else USUAL_NOISE
+
     def warp_starts(self, state: State) -> list[State]:
-        points = self.prior.scaling(Rows(self.likelihood.data.points)).X
-        return [self.with_warp(state, True, start) for start in self.prior.warp.map.starts(points)]
+        return [self.with_warp(state, True, s) for s in self.prior.warp.map.starts(self.inputs)]

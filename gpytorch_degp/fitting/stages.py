@@ -12,7 +12,7 @@ from ..solvers.submodels import Partition
 from .choices import choose, pruned
 from .objective import Candidate, State, best_of
 from .optimisers import curvature_of
-from .search import ANY_NOISE, NOISE_LEVELS, USUAL_NOISE, Search
+from .search import NOISE_LEVELS, Search
 from .signs import check_signs
 
 CHEAP_ROWS, CHEAP_POINTS = 600, 300
@@ -54,11 +54,7 @@ def _polish(scout: Search, full: Likelihood, finalists: list[Candidate]) -> Cand
     costly = len(full.data) > CHEAP_ROWS
     final = replace(scout, likelihood=full, patience=3 if costly else scout.patience)
     scout.progress.follow(full, best_of(*finalists))
-    limit = (
-        ANY_NOISE
-        if any(scout.noise(c.state) > 1.01 * USUAL_NOISE for c in finalists)
-        else USUAL_NOISE
-    )
+    limit = scout.noise_limit(*finalists)
 
     def descend(start: Candidate) -> Candidate:
         objective, curvature = scout.objective(start.state), None

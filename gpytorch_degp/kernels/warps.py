@@ -50,6 +50,10 @@ class InputWarp(torch.nn.Module):
         """Parameter values from which to fit data at `X`."""
         return [{name: value.detach().clone() for name, value in self.named_parameters()}]
 
+    def sharper(self, X: Tensor) -> list[dict[str, Tensor]]:
+        """Parameter values just past any `limits` that now hold the warp back."""
+        return []
+
 
 class AsinhWarp(InputWarp):
     """asinh((x − c)/s) for each input: anything from linear to logarithmic.
@@ -64,7 +68,7 @@ class AsinhWarp(InputWarp):
     """
 
     NEARLY_LINEAR = math.log(0.5)
-    RESOLUTION = 2.0
+    STRONGEST = 28.0  # twelve decades
     UNEVEN = 6.0  # nats by which a logarithm must even out an input to be tried as a start
 
     def __init__(self, X: ArrayLike) -> None:
@@ -86,9 +90,14 @@ class AsinhWarp(InputWarp):
         return (self.strength + self.tilt.square() / 2).sum()
 
     def limits(self, X: Tensor) -> Limits:
-        """A warp that is sharper than the spacing of the points only singles one of them out."""
-        strongest = self.RESOLUTION * math.log(len(X) + 2) + self._evening(X).abs()
-        return {"log_strength": (-5.0, strongest.log()), "tilt": (-2.0, 2.0)}
+        """A strength that is already past its usual limit may go on to the strongest."""
+        usual = self._usual_limit(X)
+        limit = torch.where(self.strength > 1.01 * usual, self.STRONGEST, usual)
+        return {"log_strength": (-5.0, limit.log()), "tilt": (-2.0, 2.0)}
+
+    def sharper(self, X: Tensor) -> list[dict[str, Tensor]]:
+        held = (self.strength / self._usual_limit(X) - 1).abs() < 0.01
+        return [{"log_strength": self.log_strength.detach() + 0.05 * held}] if held.any() else []
 
     def starts(self, X: Tensor) -> list[dict[str, Tensor]]:
         """Nearly linear; and logarithmic for inputs whose points crowd toward one end."""
@@ -98,6 +107,10 @@ class AsinhWarp(InputWarp):
             log_strength = torch.where(evening != 0, evening.abs().log(), linear)
             starts.append({"log_strength": log_strength, "tilt": evening.sign()})
         return starts
+
+    def _usual_limit(self, X: Tensor) -> Tensor:
+        """A warp sharper than the points' spacing singles one out, and is wild just beyond it."""
+        return (self._evening(X).abs() + 2).clamp_min(math.log(len(X) + 2))
 
     def _evening(self, X: Tensor) -> Tensor:
         """The strength of the logarithm that evens out each input, signed as its tilt; or 0."""

@@ -19,7 +19,7 @@ from ..kernels.warps import AsinhWarp, KumaraswamyWarp
 from ..observations import Observed, Table, copied, derivative_tables, value_table
 from ..operators import Operator, as_operators
 from ..rows import Rows, rows_for
-from ..solvers.iterative import NUGGET_PER_POINT, Iterative
+from ..solvers.iterative import Iterative
 from ..solvers.span import exact_solver
 from .base import DerivativeModel
 from .likelihood import Likelihood
@@ -108,8 +108,7 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
     @property
     def prior(self) -> Prior:
         modules = self.covar_module, self.mean_module, self.likelihood, self.warp, self.scaling
-        nugget = NUGGET_PER_POINT * len(self.data.points) if self.solver == "iterative" else 0.0
-        return Prior(*modules, self.has_default_kernel, nugget)
+        return Prior(*modules, self.has_default_kernel)
 
     @property
     def marginal_likelihood(self) -> Likelihood:

@@ -67,7 +67,6 @@ class Prior:
     warp: OptionalWarp
     scaling: Scaling
     default_kernel: bool
-    nugget: float  # extra noise, relative to each row's prior variance
     inflation: Tensor | None = None  # multiplies the kernel and the learned noise
 
     @cached_property
@@ -131,9 +130,6 @@ class Prior:
         learned = self.learned_noise[data.orders] * data.ray_lengths(self.noise_unit(data)) ** 2
         stated = data.variances.nan_to_num() / self.scaling.y_std**2
         noise = torch.where(data.variances.isnan(), learned, stated)
-        if self.nugget:
-            covariance = self.covariance
-            noise = noise + self.nugget * torch.cat([covariance.diagonal(b) for b in data.blocks])
         trained = ModuleList([self.kernel, self.warp]).parameters()
         parameters = tuple(p for p in trained if p.requires_grad)
         return System(self.covariance, data, noise, parameters, self._is_isotropic(data))

@@ -10,7 +10,7 @@ from .cholesky import NUGGET, factorise, padding, whiten
 from .products import Linear, multiplier, symmetric
 from .solver import Evidence, Factors, Solver, System
 
-NUGGET_PER_POINT = 2e-13  # what a system's noise must include, for iterations to resolve it
+NUGGET_PER_POINT = 2e-14  # rounding error in the products grows with the points
 # Relative residuals. The prior's scale can dwarf the data's, so iterations aim low. Once they have
 # finished, what is left is the rounding error of the products, which no solver avoids.
 TARGET, TOLERANCE, ROUNDING_TOLERANCE = 1e-9, 1e-6, 1e-4
@@ -35,7 +35,8 @@ class Iterative(Solver):
         self.residual = 0.0
         blocks = system.data.blocks
         self._prior = torch.cat([system.covariance.diagonal(block) for block in blocks])
-        self._padding = padding(system.noise, self._prior, NUGGET)
+        nugget = max(NUGGET, NUGGET_PER_POINT * len(system.data.points))
+        self._padding = padding(system.noise, self._prior, nugget)
         self._scale = (self._prior + self._padding).rsqrt()
         self._product = multiplier(system)
 

@@ -46,6 +46,14 @@ def test_logarithmic_points_are_not_taken_for_near_duplicates():
     assert rmse(model, test, test.log().sin()) < 1e-3
 
 
+@pytest.mark.parametrize(("offset", "is_sharp"), [(0.1, False), (1e-3, True)])
+def test_a_warp_sharper_than_the_spacing_needs_a_function_that_is(offset, is_sharp):
+    x, test = torch.linspace(0, 1, 8).double(), torch.linspace(0, 1, 200).double()
+    model = fitted("full", x, (x + offset).log(), grad=1 / (x + offset))
+    assert (model.warp.map.strength > 3) == is_sharp
+    assert rmse(model, test, (test + offset).log()) < 0.01
+
+
 def test_few_points_in_many_inputs_do_not_overfit_the_lengthscales():
     def ridge(X):
         return ((X - 0.5) @ normal(40) / 2).sin()
