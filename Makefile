@@ -8,7 +8,7 @@ demo: $(VENV)/demo.installed
 	$(BIN)/python examples/engine.py
 
 test: $(VENV)/dev.installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python -m pytest -q -n logical --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

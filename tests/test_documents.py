@@ -41,7 +41,7 @@ def test_tutorials(path, monkeypatch):
     assert pictures() == committed > 0
 
 
-@pytest.mark.parametrize("page", filter(blocks, sorted(ROOT.glob("docs/*.md"))), ids=name)
+@pytest.mark.parametrize("page", sorted(filter(blocks, ROOT.glob("docs/*.md"))), ids=name)
 def test_the_manual(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks(page)), {})

@@ -74,7 +74,7 @@ def slope_in_place(Z: Tensor, of_logdet: Tensor, alpha: Tensor, of_B: Tensor) ->
 
 
 def folded(square: Tensor) -> Tensor:
-    """On the diagonal, only the upper triangle has mirror images to stand for. In place."""
+    """`slope_in_place` of a block on the diagonal, with each pair of entries counted once."""
     square.diagonal(dim1=-2, dim2=-1).mul_(0.5)
     return square.triu_()
 

@@ -6,7 +6,7 @@ from botorch.sampling.pathwise import draw_matheron_paths, get_matheron_path_mod
 from gpytorch.kernels import LinearKernel, MaternKernel, PeriodicKernel, RBFKernel, RQKernel
 
 from gpytorch_degp import DerivativeGP, Partial, Trend, gradient, observe
-from gpytorch_degp.solvers.dense import Dense
+from gpytorch_degp.solvers import dense
 
 from ..helpers import (
     VALUE,
@@ -47,7 +47,7 @@ def test_conditioning_updates_the_factor_and_equals_a_rebuild(trend, monkeypatch
     rebuilt.load_state_dict(model.state_dict())
     before, _ = model.posterior(X_TEST).mean, rebuilt.posterior(X_TEST)
     with monkeypatch.context() as patch:
-        patch.delattr(Dense, "_matrix")
+        patch.delattr(dense, "_factorised")
         updated = model.condition_on_observations(X[6:], y[6:], G[6:], extra)
         assert_same(updated, rebuilt)
     close(updated.train_targets, y)

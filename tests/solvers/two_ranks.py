@@ -11,7 +11,7 @@ from tests.helpers import VALUE, quiet_fit, sample, uniform
 def results(distributed):
     X, y, G = sample(12, 2, f=lambda X: torch.sin(7 * X).prod(-1))
     model = DerivativeGP(X, y, grad=G, mean_module=Trend(0), warp=None)
-    model.covar_module.base_kernel.lengthscale = 0.3
+    model.covar_module.base_kernel.lengthscale = 0.15  # well conditioned, so rounding is small
     found = {}
     for groups in 1, 3:  # one group leaves a rank with nothing
         ensemble, X = MultiSubmodel(model, groups, distributed=distributed), uniform(4, 2, seed=1)
