@@ -1,5 +1,8 @@
 """The rules that choose between exact and noisy data, and between plain and warped inputs."""
 
+from collections.abc import Callable
+from functools import partial
+
 from .objective import Candidate, State, best_of, noise_hurdles, state_of
 from .optimisers import GLOBAL, evolve
 from .search import ANY_NOISE, NOISE_LEVELS, USUAL_NOISE, Search
@@ -41,17 +44,20 @@ def pruned(search: Search, candidate: Candidate, max_noise: float) -> Candidate:
 
 def _exact_and_noisy(search: Search, states: list[State], starts: int) -> list[Candidate]:
     exact = _exact(search, [search.with_noise(state, None) for state in states], starts)
-    exact = _sharpened(search, exact)
+    exact = sharpened(search, exact)
     noisy = _noisy(search, exact, states) if search.optional.any() else None
-    return [exact] if noisy is None else [exact, _sharpened(search, noisy)]
+    return [exact] if noisy is None else [exact, sharpened(search, noisy)]
 
 
-def _sharpened(search: Search, candidate: Candidate) -> Candidate:
+def sharpened(
+    search: Search, candidate: Candidate, descend: Callable[[State], Candidate] | None = None
+) -> Candidate:
     """`candidate`, or else a warp past its usual limits that gains a great deal."""
-    limit, warp = search.noise_limit(candidate), search.prior.warp
+    descend = descend or partial(search.descend, max_noise=search.noise_limit(candidate))
+    warp = search.prior.warp
     search.prior.modules.load_state_dict(candidate.state)
     for values in warp.map.sharper(search.inputs) if warp.enabled else []:
-        trial = search.descend(search.with_warp(candidate.state, True, values), limit)
+        trial = descend(search.with_warp(candidate.state, True, values))
         if trial.score < candidate.score - SHARP_WARP_HURDLE * len(search.likelihood.data):
             return trial
     return candidate

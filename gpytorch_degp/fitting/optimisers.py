@@ -50,17 +50,17 @@ def descend(
 
     def fun(step: NDArray) -> float | tuple[float, NDArray]:
         wanted = start + forward(step)
-        # Reflected at the limits, since a clipped coordinate has no slope to bring it back.
-        clipped = wanted.clip(coordinates.lower, coordinates.upper)
-        theta = (2 * clipped - wanted).clip(coordinates.lower, coordinates.upper)
+        theta = wanted.clip(coordinates.lower, coordinates.upper)
         score, slope = objective(theta, uses_gradient)
-        if score < objective.best.score + OVERSHOOT * rows:
-            history.append(objective.best.score)
+        history.append(objective.best.score)
+        if score > objective.best.score + OVERSHOOT * rows:
+            history.clear()
         stalled = len(history) > patience and history[-patience - 1] - history[-1] < tolerance
         if stalled and method == "L-BFGS-B":
             raise _Stop
         score = FAILED if math.isinf(score) else score / rows
-        slope = np.where(np.isclose(wanted, clipped), slope, -slope)
+        # Past a limit, only a slope that leads back counts.
+        slope = np.where(np.isclose(wanted, theta) | ((wanted - theta) * slope > 0), slope, 0)
         return (score, forward(slope) / rows) if uses_gradient else score
 
     bounds = Bounds(coordinates.lower - start, coordinates.upper - start)

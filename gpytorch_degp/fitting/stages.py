@@ -9,7 +9,7 @@ from ..models.likelihood import Likelihood
 from ..models.prior import Prior, is_wide
 from ..rows import Rows
 from ..solvers.submodels import Partition
-from .choices import choose, pruned
+from .choices import choose, pruned, sharpened
 from .objective import Candidate, State, best_of
 from .optimisers import curvature_of
 from .search import NOISE_LEVELS, Search
@@ -56,20 +56,21 @@ def _polish(scout: Search, full: Likelihood, finalists: list[Candidate]) -> Cand
     scout.progress.follow(full, best_of(*finalists))
     limit = scout.noise_limit(*finalists)
 
-    def descend(start: Candidate) -> Candidate:
-        objective, curvature = scout.objective(start.state), None
+    def descend(start: State) -> Candidate:
+        objective, curvature = scout.objective(start), None
         if costly and len(objective.coordinates.lower) <= MAX_CURVATURE:
             curvature = curvature_of(objective) * len(full.data) / len(scout.likelihood.data)
-        return final.descend(start.state, limit, curvature)
+        return final.descend(start, limit, curvature)
 
     leader = best_of(*finalists)
     if scout.noise(leader.state):
         # The scout takes for noise some of what the full data can explain: try less of it too.
         quieter = [final.with_noise(c.state, NOISE_LEVELS[1]) for c in finalists if c is not leader]
-        best = descend(best_of(*map(final.score, [leader.state, *quieter])))
+        start = best_of(*map(final.score, [leader.state, *quieter])).state
+        best = sharpened(final, descend(start), descend)
     else:
-        best = descend(leader)
+        best = sharpened(final, descend(leader.state), descend)
         # The full data can reveal noise too faint for the scout.
         near = final.with_best_noise(best) if final.optional.any() else None
-        best = best if near is None else best_of(best, descend(near))
+        best = best if near is None else best_of(best, descend(near.state))
     return pruned(final, best, limit)
