@@ -8,7 +8,7 @@ from .optimisers import GLOBAL, evolve
 from .search import ANY_NOISE, NOISE_LEVELS, USUAL_NOISE, Search
 
 HEAVY_NOISE_HURDLE = 40.0  # nats over the exact fit, for noise past the usual limit
-SHARP_WARP_HURDLE = 0.2  # nats per row, for a warp past its usual limits
+SHARP_WARP_HURDLE = 0.1  # nats per row, for each nat (at least two) that the warp's prior loses
 MAX_WARPED_ORDER = 2  # the chain rule has 25 terms at third order, and 225 at fourth
 
 
@@ -56,9 +56,12 @@ def sharpened(
     descend = descend or partial(search.descend, max_noise=search.noise_limit(candidate))
     warp = search.prior.warp
     search.prior.modules.load_state_dict(candidate.state)
+    before = warp.map.penalty().item()
     for values in warp.map.sharper(search.inputs) if warp.enabled else []:
         trial = descend(search.with_warp(candidate.state, True, values))
-        if trial.score < candidate.score - SHARP_WARP_HURDLE * len(search.likelihood.data):
+        search.prior.modules.load_state_dict(trial.state)
+        hurdle = SHARP_WARP_HURDLE * max(2, warp.map.penalty().item() - before)
+        if trial.score < candidate.score - hurdle * len(search.likelihood.data):
             return trial
     return candidate
 

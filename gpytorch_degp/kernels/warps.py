@@ -90,9 +90,10 @@ class AsinhWarp(InputWarp):
         return (self.strength + self.tilt.square() / 2).sum()
 
     def limits(self, X: Tensor) -> Limits:
-        """A strength that is already past its usual limit may go on to the strongest."""
-        usual = self._usual_limit(X)
-        limit = torch.where(self.strength > 1.01 * usual, self.STRONGEST, usual)
+        """A strength just past its usual limit is on trial, and free. One well past may creep."""
+        usual, strength = self._usual_limit(X), self.strength.detach()
+        limit = torch.where(strength > 1.01 * usual, self.STRONGEST, usual)
+        limit = torch.where(strength > 1.1 * usual, strength + 1, limit)
         return {"log_strength": (-5.0, limit.log()), "tilt": (-2.0, 2.0)}
 
     def sharper(self, X: Tensor) -> list[dict[str, Tensor]]:
