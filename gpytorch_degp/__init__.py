@@ -1,7 +1,7 @@
 """Gaussian processes that learn from derivatives, for GPyTorch and BoTorch."""
 
 from .diagnostics import check_gradients
-from .fitting import FitReport, fit
+from .fitting import DistrustWarning, FitReport, fit
 from .kernels import (
     AsinhWarp,
     DerivativeKernel,
@@ -25,6 +25,7 @@ __all__ = [
     "DerivativeKernel",
     "DerivativeMean",
     "Directional",
+    "DistrustWarning",
     "FitReport",
     "HalfIntegerMaternKernel",
     "KumaraswamyWarp",

@@ -115,9 +115,28 @@ def through_map(fn: Function, rows: Rows) -> list[Rows]:
     )
 
 
-def through_elementwise(fn: Function, rows: Rows) -> list[Rows]:
-    """The chain rule through a map that acts on each input alone."""
-    terms = elementwise_derivatives(fn, rows.X, len(rows.slots))
-    return chain_rule(
-        rows, terms[0], lambda rays: math.prod(rays, start=terms[len(rays)][..., None, :])
-    )
+def through_elementwise(
+    derivatives: Callable[[Tensor, int], list[Tensor]], rows: Rows
+) -> list[Rows]:
+    """The chain rule through a map of each input alone, given its `derivatives` up to an order."""
+    terms = derivatives(rows.X, len(rows.slots))
+    return chain_rule(rows, terms[0], partial(elementwise_rays, terms))
+
+
+def elementwise_rays(terms: list[Tensor], rays: list[Tensor]) -> Tensor:
+    """The derivative along `rays` of a map of each input alone, from its own derivatives."""
+    return math.prod(rays, start=terms[len(rays)][..., None, :])
+
+
+def operator_polynomials(rows: Rows) -> list[Tensor]:
+    """On a function of input i alone, each operator is Σₚ cₚ ∂ᵢᵖ. These are the cₚ.
+
+    Each broadcasts to `(..., n, k, d)`.
+    """
+    coefficients = [rows.X.new_ones(1, 1, rows.X.shape[-1])]
+    for ray, idle in rows.slots:
+        raised = [0 * coefficients[0], *(ray * c for c in coefficients)]
+        for p, c in enumerate(coefficients) if idle is not None else ():
+            raised[p] = raised[p] + idle[..., None] * c
+        coefficients = raised
+    return coefficients

@@ -60,6 +60,35 @@ class Dataset:
         """Each row's order of derivative, `(N,)`."""
         return (self.directions != NO_RAY).sum(-1)
 
+    @cached_property
+    def axes(self) -> Tensor:
+        """The input of each row that is a first partial, and −1 for the other rows, `(N,)`."""
+        first = self.directions[:, 0] if self.max_order else self.orders
+        return torch.where((self.orders == 1) & (first < self.dim), first, -1)
+
+    @cached_property
+    def valued_points(self) -> int:
+        """How many points have a value."""
+        return len(self.point[self.orders == 0].unique())
+
+    @cached_property
+    def value_rows(self) -> Tensor:
+        """For each row, the number of the value at its point, or −1; a value has its own."""
+        rows, is_value = torch.arange(len(self), device=self.point.device), self.orders == 0
+        first = torch.full_like(self.points[:, 0], -1, dtype=torch.long).scatter_reduce(
+            0, self.point[is_value], rows[is_value], "amin", include_self=False
+        )
+        return torch.where(is_value, rows, first[self.point])
+
+    def lower_rows(self, slots: tuple[int, ...]) -> Tensor:
+        """For each row, the number of the one at its point along just its rays `slots`, or −1."""
+        if slots not in (known := self.__dict__.setdefault("_lower_rows", {})):
+            wanted = torch.full_like(self.directions, NO_RAY)
+            wanted[:, : len(slots)] = self.directions[:, list(slots)]
+            keys = (torch.column_stack([self.point, rays]) for rays in (wanted, self.directions))
+            known[slots] = find_rows(*keys)
+        return known[slots]
+
     @property
     def max_order(self) -> int:
         return self.directions.shape[-1]
@@ -74,25 +103,47 @@ class Dataset:
     def to(self, device: torch.device) -> "Dataset":
         return Dataset(*(getattr(self, field.name).to(device) for field in fields(self)))
 
+    def gradients(self) -> Tensor:
+        """The first partials, `(P, d)`, with NaN where there is none."""
+        slopes, partial = torch.full_like(self.points, torch.nan), self.axes >= 0
+        slopes[self.point[partial], self.axes[partial]] = self.values[partial]
+        return slopes
+
+    def measurements(self, places: Tensor) -> Tensor:
+        """A label for each row, equal for the same operator in the same of `places`, `(N,)`."""
+        labels = places
+        for direction in self.directions.unbind(-1):
+            keys = labels * (self.dim + len(self.rays) + 1) + direction + 1
+            labels = keys.unique(return_inverse=True)[1]
+        return labels
+
+    def selection(self, mask: Tensor) -> Tensor:
+        """The numbers of the rows in `mask`, in the order that `select` gives them."""
+        rows = mask.nonzero()[:, 0]
+        rows = rows[self.point[rows].argsort(stable=True)]
+        return rows[_block_keys(self.point[rows], self.orders[rows]).argsort(stable=True)]
+
     def select(self, mask: Tensor | None) -> "Dataset":
         """The rows in `mask` (all, for None), without the points that are left with none."""
-        data = self if mask is None else self._take(mask)
+        data = self._take(self.selection(self.point >= 0 if mask is None else mask))
         used, point = data.point.unique(return_inverse=True)
         order = int(data.orders.max()) if len(data) else 0
-        data = replace(
+        return replace(
             data, points=data.points[used], point=point, directions=data.directions[:, :order]
         )
-        data = data._take(point.argsort(stable=True))
-        return data._take(_block_keys(data.point, data.orders).argsort(stable=True))
 
-    def subset(self, max_rows: int, max_points: int | None = None) -> "Dataset":
-        """All the rows of a repeatable random choice of at least two points, within the limits."""
+    def sample(self, max_rows: int, max_points: int | None = None) -> Tensor:
+        """A mask of all the rows at a repeatable random choice of two or more points."""
         device = self.point.device
         generator = torch.Generator().manual_seed(0)
         order = torch.randperm(len(self.points), generator=generator, device="cpu").to(device)
         fitting = int((self.point.bincount()[order].cumsum(0) <= max_rows).sum())
-        chosen = order[: max(fitting, 2)][:max_points]
-        return self if len(chosen) == len(order) else self.select(torch.isin(self.point, chosen))
+        return torch.isin(self.point, order[: max(fitting, 2)][:max_points])
+
+    def subset(self, max_rows: int, max_points: int | None = None) -> "Dataset":
+        """The rows of `sample`."""
+        mask = self.sample(max_rows, max_points)
+        return self if mask.all() else self.select(mask)
 
     def ray_lengths(self, unit: Tensor) -> Tensor:
         """Each row's product of ray lengths, `(N,)`, with inputs measured in `unit`, `(d,)`."""
@@ -171,6 +222,15 @@ def pad_by(labels: Tensor, items: Tensor) -> Tensor:
     table = items.new_full((len(counts), int(counts.max()), *items.shape[1:]), -1)
     table[line, position] = items
     return table
+
+
+def find_rows(X: Tensor, among: Tensor) -> Tensor:
+    """For each row of `X`, the number of the first equal row of `among`, or −1."""
+    label = torch.cat([among, X]).unique(dim=0, return_inverse=True)[1]
+    numbers = torch.arange(len(among), device=X.device)
+    first = torch.full_like(label, -1)
+    first.scatter_reduce_(0, label[: len(among)], numbers, "amin", include_self=False)
+    return first[label[len(among) :]]
 
 
 def _block_keys(point: Tensor, orders: Tensor) -> Tensor:

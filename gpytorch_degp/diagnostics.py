@@ -5,14 +5,20 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .fitting import fit
+from .fitting.calibration import variance_scale
+from .fitting.problem import opened
+from .fitting.score import Candidate
+from .fitting.search import Search
+from .fitting.writing import write
 from .models import DerivativeGP
 from .models.base import DerivativeModel
+from .models.trust import Source
 from .operators import gradient
+from .solvers.solver import HeldOut
 
 SIGNIFICANCE = 3.0  # standard deviations
-TOLERATED = 0.3  # the relative disagreement that inexact gradients may have
-MAX_POINTS = 500
+TOLERATED = 0.15  # the relative disagreement that adjoints and finite differences often have
+MAX_ROWS, MAX_POINTS = 3000, 500  # more take long, and a gross fault shows in far fewer
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,7 +27,7 @@ class GradientCheck:
 
     Attributes:
         problems: For each such input, by its number, what seems to be wrong.
-        undecided: The inputs whose slopes the values alone leave too uncertain to check.
+        undecided: The inputs whose slopes the other data leaves too uncertain to check.
     """
 
     problems: dict[int, str]
@@ -34,39 +40,65 @@ class GradientCheck:
 
     def __repr__(self) -> str:
         lines = [f"input {axis}: {problem}" for axis, problem in self.problems.items()]
-        unchecked = [f"Too few values to check inputs {self.undecided}."] * bool(self.undecided)
-        return "\n".join((lines or ["No derivative disagrees with the values."]) + unchecked)
+        if self.undecided:
+            lines.append(f"Cannot tell for inputs {self.undecided}: too few values to check them.")
+        return "\n".join(lines or ["No derivative disagrees with the values."])
 
 
 def check_gradients(model: DerivativeModel) -> GradientCheck:
-    """Compare each input's first partials with the slopes of a model fitted to the values alone.
+    """Compare each input's first partials with the slopes that the rest of the data implies.
 
-    It names a wrong sign, a wrong scale, and columns in the wrong order. `model` need not be
-    fitted, and is left as it is.
+    It names a wrong sign, a wrong scale, and columns in the wrong order. An input is accused only
+    if held-out values are predicted clearly better once its derivatives are rescaled or left out.
+    `model` need not be fitted, and is left as it is.
     """
-    data = model.data.subset(len(model.data), MAX_POINTS)
-    values = data.orders == 0
-    partials = (data.orders == 1) & (data.directions < data.dim).all(-1)
-    if values.sum() < 3 or not partials.any():
+    data = model.data.subset(MAX_ROWS, MAX_POINTS)
+    given, is_value = data.gradients(), data.orders == 0
+    if is_value.sum() < 3 or given.isnan().all():
         raise ValueError("The gradient check needs three or more values, and first partials.")
-    given = torch.full_like(data.points, torch.nan)
-    given[data.point[partials], data.directions[partials, 0]] = data.values[partials]
-    plain = DerivativeGP(
-        data.points[data.point[values]], data.values[values], data.variances[values]
-    )
-    fit(plain, progress=False)
-    slopes = plain.posterior(data.points, operators=gradient(data.dim))
-
-    problems, undecided = {}, []
+    values, variances = torch.full_like(given[:, 0], torch.nan).repeat(2, 1)
+    values[data.point[is_value]] = data.values[is_value]
+    variances[data.point[is_value]] = data.variances[is_value]
+    own = DerivativeGP(data.points, values, variances, grad=given, output_warp=None)
+    with opened(own, "L-BFGS-B", starts=2, seed=0, show_progress=False) as problem:
+        # The other terms can mimic a fault, or take their shape from the gradients on trial.
+        search = Search(problem, {"additive"}, set(), check_sign=True)
+        best = search.run()
+        write(own, problem, best.fit, variance_scale(best, search.tried), len(data.points))
+        confirmed = _confirmed(best)
+        slopes = own.posterior(data.points, operators=gradient(data.dim))
+    trust, problems, undecided = best.structure.trust, {}, []
+    factors = dict(trust.rescaled)
     for axis in (~given.isnan()).any(0).nonzero()[:, 0].tolist():
+        factor = factors.get(Source(1), 1.0) * factors.get(Source(1, axis), 1.0)
         mean, variance = slopes.mean[:, axis], slopes.variance[:, axis]
-        # A slope that is small beside the others' cannot be told from zero by the values.
-        variance = variance + 1e-4 * (plain.scaling.y_std / plain.scaling.span[axis]) ** 2
-        if not _agree(given[:, axis], mean, variance):
-            problems[axis] = _diagnosis(given, axis, mean, variance)
-        elif _agree(-given[:, axis], mean, variance):
+        if Source(1) in trust.ignored or Source(1, axis) in trust.ignored:
+            if _agree(0 * mean, mean, variance):
+                undecided.append(axis)
+            elif not _agree(given[:, axis], mean, variance):
+                problems[axis] = _diagnosis(given, axis, mean, variance)
+        elif axis not in confirmed:
             undecided.append(axis)
+        elif abs(factor - 1) > TOLERATED:
+            problems[axis] = _wrong_factor(factor)
     return GradientCheck(problems, undecided)
+
+
+def _confirmed(best: Candidate) -> list[int]:
+    """The trusted inputs whose derivatives would be noticed if they had the other sign."""
+    data = best.view.data
+    if not (axes := data.axes[data.axes >= 0].unique().tolist()):
+        return []
+    together, singly = (best.problem.held_out(best.fit, f) for f in (data.orders - 1, data.axes))
+
+    def noticed(held_out: HeldOut, rows: Tensor) -> bool:
+        usual = (held_out.errors.square() / held_out.variances)[rows].nanmean().clamp_min(1)
+        flipped = (held_out.errors - 2 * data.values).square() / held_out.variances
+        return bool(flipped[rows].nanmean() > SIGNIFICANCE**2 * usual)
+
+    # The inputs vouch for each other, so the values must first vouch for them all.
+    vouched = noticed(together, data.orders == 1)
+    return [axis for axis in axes if vouched and noticed(singly, data.axes == axis)]
 
 
 def _agree(given: Tensor, mean: Tensor, variance: Tensor) -> bool:
@@ -87,6 +119,10 @@ def _diagnosis(given: Tensor, axis: int, mean: Tensor, variance: Tensor) -> str:
         return f"wrong column order; its derivatives seem to be in column {other}"
     if not _agree(own / factor, mean, variance):
         return "the derivatives do not match the slope of the values"
+    return _wrong_factor(factor)
+
+
+def _wrong_factor(factor: float) -> str:
     if abs(factor + 1) < TOLERATED:
         return "wrong sign"
     return f"wrong scale; the derivatives are about {factor:.3g} times the slope of the values"

@@ -35,10 +35,14 @@ def smooth(X):
     )
 
 
-def sample(n, d, seed=0, f=smooth):
-    X = uniform(n, d, seed=seed).requires_grad_()
+def with_gradient(f, X):
+    X = X.clone().requires_grad_()
     y = f(X)
     return X.detach(), y.detach(), torch.autograd.grad(y.sum(), X)[0]
+
+
+def sample(n, d, seed=0, f=smooth):
+    return with_gradient(f, uniform(n, d, seed=seed))
 
 
 def rmse(model, X, y):

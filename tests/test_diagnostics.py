@@ -11,8 +11,8 @@ from gpytorch_degp import (
     Trend,
     check_gradients,
     leave_one_out,
-    validation,
 )
+from gpytorch_degp.solvers import span
 
 from .helpers import close, normal, raw_model, sample, tensor
 
@@ -30,11 +30,12 @@ def test_the_summary_is_in_the_users_units():
 
 
 @pytest.mark.parametrize("options", [{}, {"mean_module": Trend(1)}, {"train_Yvar": 0.01}])
-@pytest.mark.parametrize("closed_form", [True, False])
-def test_leave_one_out_equals_rebuilding_without_each_point(options, closed_form, monkeypatch):
-    monkeypatch.setattr(validation, "is_wide", lambda data: not closed_form)
-    X, y, G = sample(8, 2)
-    G[2, 0] = G[5] = torch.nan
+@pytest.mark.parametrize("wide", [False, True])
+def test_leave_one_out_equals_rebuilding_without_each_point(options, wide, monkeypatch):
+    monkeypatch.setattr(span, "WIDE_ROWS", 0)
+    X, y, G = sample(8, 9 if wide else 2)
+    if not wide:
+        G[2, 0] = G[5] = torch.nan
     result = leave_one_out(raw_model(X, y, grad=G, lengthscale=0.4, **options))
     for i in range(8):
         rest = torch.arange(8) != i

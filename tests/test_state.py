@@ -13,7 +13,19 @@ import torch
 
 from gpytorch_degp import Partial, gradient
 
-from .helpers import KINDS, build, close, fitted, moments, normal, sample, uniform, well_conditioned
+from . import released
+from .helpers import (
+    KINDS,
+    build,
+    close,
+    fitted,
+    moments,
+    normal,
+    quiet_fit,
+    sample,
+    uniform,
+    well_conditioned,
+)
 
 SAVED = Path(__file__).parent / "saved"
 X, Y, G = sample(12, 2, f=lambda X: (X[:, 0] + 0.05).log() * (1 + X[:, 1]))
@@ -24,7 +36,7 @@ TEST, OPERATORS = uniform(5, 2, seed=1), [Partial(), *gradient(2)]
 @cache
 def warped_and_noisy(kind):
     model = fitted(kind, X, Y, grad=G)
-    assert model.prior.warp.enabled and model.likelihood.active.any() and model.variance_scale > 1
+    assert model.warp.enabled and model.likelihood.active.any() and model.variance_scale > 1
     return model
 
 
@@ -61,6 +73,30 @@ def test_a_state_saved_by_release_0_1_still_loads(kind):
     model = build(kind, saved["X"], saved["y"], grad=saved["grad"])
     model.load_state_dict(saved["state"])
     close(moments(model, saved["test"], OPERATORS), saved["expected"], atol=1e-6, rtol=1e-5)
+
+
+RELEASED = torch.load(SAVED / "0.1-models.pt", weights_only=True)
+
+
+def assert_predicts_as_released(model, name):
+    found = moments(model, released.points_for(model), [Partial(), Partial(1)])
+    close(found, RELEASED[name]["expected"], atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", released.MODELS)
+def test_every_kind_of_state_from_release_0_1_loads_and_can_be_saved_again(name):
+    model, again = released.MODELS[name](), released.MODELS[name]()
+    model.load_state_dict(RELEASED[name]["state"])
+    assert_predicts_as_released(model, name)
+    again.load_state_dict(model.state_dict())
+    assert_predicts_as_released(again, name)
+
+
+@pytest.mark.parametrize("name", [name for name in RELEASED if "pickle" in RELEASED[name]])
+def test_a_model_pickled_by_release_0_1_loads_and_can_be_fitted(name):
+    model = pickle.loads(RELEASED[name]["pickle"].numpy().tobytes())
+    assert_predicts_as_released(model, name)
+    assert quiet_fit(model, consider=()).converged
 
 
 def set_lengthscale(model):

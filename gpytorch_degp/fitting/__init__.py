@@ -1,50 +1,23 @@
-"""`fit`: chooses a model's hyperparameters, noise and warp."""
+"""`fit`: chooses a model's structure and hyperparameters."""
 
-import math
-from dataclasses import dataclass, replace
-from functools import partial
+import warnings
+from collections.abc import Iterable
+from typing import Any
 
-import numpy as np
-import torch
-from threadpoolctl import threadpool_limits
-from tqdm import tqdm
+from gpytorch.mlls import MarginalLogLikelihood
 
 from ..models.base import DerivativeModel
-from ..models.likelihood import Likelihood
 from .calibration import variance_scale
-from .canonical import canonical
-from .objective import Candidate, Progress, has_equal_values, state_of
+from .candidates import TERMS
 from .optimisers import METHODS
-from .search import Search
-from .stages import CHEAP_ROWS, minimise
-from .ties import tied_lengthscales, validation_error
-from .twins import predicts_twins, without_twins
+from .problem import opened
+from .refitting import adopted, still_serves
+from .report import DistrustWarning, FitReport, report_on
+from .score import Candidate
+from .search import Search, is_negated
+from .writing import write
 
-__all__ = ["FitReport", "fit"]
-
-PROGRESS_DELAY = 5  # seconds
-
-
-@dataclass(frozen=True)
-class FitReport:
-    """What `fit` did.
-
-    Attributes:
-        loss: `model.loss()` at the result.
-        evaluations: How many losses were computed, cheap stand-ins included.
-        converged: Whether the search that gave the result ran until it stopped gaining.
-        noise: For each order with learned noise, its standard deviation as a share of that
-            order's size. Empty if the data is exact.
-        warp: The name of the warp in use, if any.
-        variance_scale: The factor on predicted variances, from leave-one-point-out errors.
-    """
-
-    loss: float
-    evaluations: int
-    converged: bool
-    noise: dict[int, float]
-    warp: str | None
-    variance_scale: float
+__all__ = ["DistrustWarning", "FitReport", "fit"]
 
 
 def fit(
@@ -53,29 +26,35 @@ def fit(
     *,
     starts: int | None = None,
     start_from: DerivativeModel | None = None,
+    consider: Iterable[str] | None = None,
+    require: Iterable[str] = (),
     calibrate: bool | None = None,
     check_sign: bool = True,
     progress: bool = True,
     seed: int = 0,
 ) -> FitReport:
-    """Minimise `model.loss()` in place, repeatably, and choose the noise and the warp.
+    """Choose the model's structure and hyperparameters, in place and repeatably.
 
-    Near-duplicate points of exact data are left out of the search, which they would bias. With
-    fewer points than inputs, lengthscales set by the slopes are kept if they validate better.
-    If it fails or is interrupted, the model keeps the best hyperparameters seen.
+    Each candidate structure gets the hyperparameters of least loss, and the one that best predicts
+    held-out points wins. If data is rescaled or left out, one `DistrustWarning` says which. If the
+    fit fails or is interrupted, the model gets the best candidate so far.
 
     Args:
-        model: A `DerivativeGP` or a `MultiSubmodel`.
+        model: A `DerivativeGP` or a `MultiSubmodel`. Frozen parameters stay as they are.
         method: `"differential_evolution"` for a global search, or a local method of
             `scipy.optimize.minimize` that needs no Hessian.
-        starts: How many local searches to run. By default, four on small data and one on large.
+        starts: How many local searches to run for the plain structure; by default, two.
         start_from: A model with the same kernel and mean, such as the last one of an
-            optimisation loop. Its hyperparameters are the start, and `starts` defaults to one.
+            optimisation loop. Its structure is only refitted, unless the data has grown by 30%
+            since it was chosen, the new data surprises it, or `starts` is above one.
+        consider: Which of `"additive"`, `"subspace"`, `"rough"` and `"bowl"` the default kernel
+            may gain. By default, all.
+        require: Those that it must gain.
         calibrate: Whether to widen the variances to match the leave-one-point-out errors. By
             default, if the kernel is the default one and no variances are stated.
-        check_sign: Whether to stop if the negated derivatives explain the values far better.
+        check_sign: Whether to stop if the negated derivatives predict the values far better.
         progress: Whether to show a progress bar once the fit has taken five seconds.
-        seed: For the random starts. The global random state is neither used nor changed.
+        seed: For any random starts. The global random state is neither used nor changed.
     """
     if not isinstance(model, DerivativeModel):
         raise ValueError(
@@ -85,79 +64,64 @@ def fit(
         raise ValueError(f"method is {method!r}; expected one of {', '.join(METHODS)}.")
     if starts is not None and starts < 1:
         raise ValueError(f"starts is {starts}; expected 1 or more.")
-    full = model.eval().marginal_likelihood
-    if not len(full.data):
-        raise ValueError("The model has no observations; expected some data that is not NaN.")
-    full.solver(model.prior.system(full.data))  # refuses a problem too large, before any work
-    if start_from is not None:
-        _adopt(model, start_from)
-    model.variance_scale.fill_(1)
-    starts = starts or (4 if start_from is None and len(full.data) <= CHEAP_ROWS else 1)
+    required = _terms("require", require)
+    considered = set(TERMS) if consider is None else _terms("consider", consider)
 
-    # SciPy's own BLAS threads would spin against torch's, for vectors too short to need them.
-    with (
-        tqdm(
-            desc="fit", unit=" losses", delay=PROGRESS_DELAY, leave=False, disable=not progress
-        ) as bar,
-        threadpool_limits({"libscipy_openblas": 1}),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-    ):
-        prior, full = canonical(model.prior, full)
-        record = Progress(bar, Candidate(math.inf, state_of(prior)))
-        search = Search(prior, full, record, known, starts, np.random.default_rng(seed))
+    with opened(model.eval(), known, starts or 2, seed, progress) as problem:
+        search = Search(problem, considered, required, check_sign)
         try:
-            record.best, used = _run(search, check_sign)
-        finally:
-            prior.modules.load_state_dict(record.best.state)
-
-    with torch.no_grad():
-        loss = float(model.loss())
-    if calibrate is None:
-        calibrate = prior.default_kernel and not (full.data.variances > 0).any()
-    if calibrate:
-        model.variance_scale.fill_(variance_scale(prior, used))
-    noise = {order: level for order, level in enumerate(prior.noise.levels.tolist()) if level}
-    scale = float(model.variance_scale)
-    return FitReport(
-        loss, record.evaluations, record.best.converged, noise, prior.warp.chosen, scale
-    )
-
-
-def _run(search: Search, check_sign: bool) -> tuple[Candidate, Likelihood]:
-    """The result, and the likelihood that it minimises."""
-    prior, full, initial = search.prior, search.likelihood, search.progress.best.state
-    slopes = full.data.values[full.data.orders > 0]
-    if not slopes.any() and (has_equal_values(full.data) or len(slopes) == len(full.data)):
-        # Flat data would drive the variance to zero, so only the constant is learned.
-        search.objective(initial).settle(0.0, None)
-        return Candidate(0, state_of(prior), True), full
-    if (thinned := without_twins(prior, full)) is not None:
-        best = minimise(replace(search, likelihood=thinned), initial, check_sign)
-        prior.modules.load_state_dict(best.state)
-        if predicts_twins(prior, thinned, full):
-            return best, thinned
-    best = minimise(search, initial, check_sign)
-    if (tied := tied_lengthscales(prior, full.data)) is not None:
-        other = minimise(replace(search, tied=tied, starts=1), initial, check_sign=False)
-        best = min(best, other, key=partial(validation_error, prior, full))
-    return best, full
+            best, searched_points = _best(search, start_from, afresh=(starts or 1) > 1)
+        except BaseException:
+            if problem.progress.best is not None:
+                write(model, problem, problem.progress.best(), 1.0, searched_points=0)
+            raise
+        if is_negated(best.structure.trust):
+            raise ValueError(
+                "The sign of the derivatives seems to be wrong: negated, they predict the values "
+                "far better. Forces are minus the gradient. If the sign is right, pass "
+                "check_sign=False."
+            )
+        if calibrate is None:
+            calibrate = model.has_default_kernel and not (problem.data.variances > 0).any()
+        write(
+            model,
+            problem,
+            best.fit,
+            variance_scale(best, search.tried) if calibrate else 1.0,
+            searched_points,
+        )
+        report = report_on(model, best, search.tried)
+    if report.distrusted:
+        advice = 'To keep all the data as it is, pass noise="exact".'
+        warnings.warn(" ".join([*report.distrusted, advice]), DistrustWarning, stacklevel=2)
+    return report
 
 
-@torch.no_grad()
-def _adopt(model: DerivativeModel, earlier: DerivativeModel) -> None:
-    """Take over `earlier`'s hyperparameters, but not the scaling of its data."""
-    own, other = model.prior, earlier.prior
-    mine, theirs = (
-        [*p.kernel.parameters(), *p.mean_module.parameters(), p.noise.log_level]
-        for p in (own, other)
-    )
-    if [p.shape for p in mine] != [p.shape for p in theirs]:
-        raise ValueError("start_from has other parameters; expected the same kernel, mean and d.")
-    if other.warp.enabled and own.warp.name == other.warp.name:
-        own.warp.enabled |= own.warp.automatic
-        mine, theirs = [*mine, *own.warp.parameters()], [*theirs, *other.warp.parameters()]
-    for target, source in zip(mine, theirs, strict=True):
-        if target.requires_grad:
-            target.copy_(source)
-    own.noise.active |= other.noise.active.to(own.noise.active) & own.noise.learned
+def _best(search: Search, earlier: DerivativeModel | None, afresh: bool) -> tuple[Candidate, int]:
+    """The result, and how many points there were when its structure was chosen."""
+    problem = search.problem
+    if earlier is not None:
+        start = adopted(problem, earlier)
+        if not afresh and search.allows(start) and still_serves(problem, start, earlier):
+            return search.refitted(start), earlier.record.searched_points
+        search.hints.append(start.parameters)
+    return search.run(), len(problem.model.data.points)
+
+
+def _terms(argument: str, names: Iterable[str]) -> set[str]:
+    given = {names} if isinstance(names, str) else set(names)
+    if unknown := given - set(TERMS):
+        raise ValueError(f"{argument} has {unknown.pop()!r}; expected some of {', '.join(TERMS)}.")
+    return given
+
+
+def _fit_for_botorch(
+    model: DerivativeModel, mll: MarginalLogLikelihood, **_: Any
+) -> MarginalLogLikelihood:
+    """BoTorch's hook: `fit_gpytorch_mll(mll)` calls `fit(model)`."""
+    fit(model)
+    return mll.eval()
+
+
+# Set from here, so that the models need not import their own fitting.
+DerivativeModel.custom_fit = _fit_for_botorch

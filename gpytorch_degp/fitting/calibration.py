@@ -1,27 +1,65 @@
 """Widens the variances, which are too sure of hyperparameters that came from the same data."""
 
-from scipy import stats
+import torch
+from scipy.special import stdtrit
+from torch import Tensor
 
-from ..models.likelihood import Likelihood
+from ..calculus import elementwise_derivatives
 from ..models.prior import Prior
-from ..validation import Z_95, value_errors
+from ..rows import Rows
+from ..validation import Z_95
+from .design import probes
+from .score import Candidate
 
+MAX_RIVALS = 4  # each costs a factorisation
+MEDIAN_SQUARE = 0.455  # of a standard normal
 MAX_FACTOR = 3  # with more parameters than that takes, priors hold them more than the data does
 
 
-def variance_scale(prior: Prior, likelihood: Likelihood) -> float:
+def variance_scale(best: Candidate, tried: list[Candidate]) -> float:
+    """The factor on the variances of `best`: for its held-out errors, and for the choice itself."""
+    rivals = {each.structure: each for each in tried if not each.trails_clearly(best)}
+    rivals.pop(best.structure, None)
+    closest = sorted(rivals.values(), key=lambda rival: -rival.advantage(best))[:MAX_RIVALS]
+    return _from_held_out(best) + _disagreement(best, closest)
+
+
+def _disagreement(best: Candidate, rivals: list[Candidate]) -> float:
+    """The mean squared distance of the rivals' predictions from `best`'s, in its variances."""
+    if not rivals:
+        return 0.0
+    rows = Rows(probes(best.view.data.points))
+
+    def predicted(candidate: Candidate) -> tuple[Tensor, Tensor]:
+        def moments(prior: Prior) -> tuple[Tensor, Tensor]:
+            predictor = view.inference.predictor(prior)
+            mean, slope = elementwise_derivatives(prior.restored, predictor.mean(rows), 1)
+            spread = slope * predictor.in_pieces(predictor.variance, rows).sqrt()
+            return view.y_mean + view.y_std * mean, view.y_std * spread
+
+        view = candidate.view
+        return candidate.problem.using(candidate.fit, moments)
+
+    mean, spread = predicted(best)
+    # Medians, so that a rival that is wild in one corner does not widen every interval.
+    typical = [((predicted(rival)[0] - mean) / spread).square().nanmedian() for rival in rivals]
+    return float(torch.stack(typical).nan_to_num(0, 0).mean()) / MEDIAN_SQUARE
+
+
+def _from_held_out(candidate: Candidate) -> float:
     """max(1, z̄²) × (1 + p/n) × N/(N − p) × (t/1.96)², for p hyperparameters, n points and N rows.
 
-    z̄² is the mean squared standardised leave-one-out error. The other factors are those of a
-    regression's prediction interval, with p estimated coefficients and an estimated variance.
-    The errors are correlated, so Student's t gets half the usual degrees of freedom.
+    z̄² is the mean squared standardised held-out error of the values or of the derivatives,
+    whichever is larger. The other factors are those of a regression's prediction interval, with p
+    estimated coefficients and an estimated variance. The errors are correlated and have long
+    tails, so Student's t gets a third of the usual degrees of freedom.
     """
-    data = likelihood.data
-    if (n := len(data.point[data.orders == 0].unique())) < 3:
-        return 1.0
-    errors, variances = value_errors(prior.frozen(), likelihood)
-    squares = float((errors.square() / variances).nan_to_num(1, 1).mean())
-    modules = [prior.kernel, prior.mean_module, *[prior.warp] * prior.warp.enabled]
-    count = sum(p.numel() for module in modules for p in module.parameters() if p.requires_grad)
-    estimation = min(1 + count / n, MAX_FACTOR) / max(1 - count / len(data), 1 / MAX_FACTOR)
-    return max(1.0, squares) * estimation * float(stats.t.ppf(0.975, (n + 1) / 2) / Z_95) ** 2
+    view, held_out, count = candidate.view, candidate.held_out, candidate.fit.free
+    n, is_value = len(view.folds.unique()), view.data.orders == 0
+    squares = held_out.errors.square() / held_out.variances
+    means = [
+        float(squares[view.distinct & k].nanmean().nan_to_num(1, 1)) for k in (is_value, ~is_value)
+    ]
+    spare = 1 - count / max(candidate.informing_rows, 1)
+    estimation = min(1 + count / n, MAX_FACTOR) / max(spare, 1 / MAX_FACTOR)
+    return max(1.0, *means) * estimation * float(stdtrit((n + 2) / 3, 0.975) / Z_95) ** 2

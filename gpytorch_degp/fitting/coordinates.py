@@ -1,23 +1,22 @@
-"""The trainable hyperparameters as one well-scaled vector with bounds."""
+"""The trainable hyperparameters as one well-scaled vector with fixed bounds."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from gpytorch.constraints import Interval
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Parameter
 
 from ..kernels.lengthscales import lengthscales_in
-from ..models.prior import Prior
-from ..rows import Rows
+from .problem import Fit, Parameters, Problem
 
-LENGTHSCALE_RANGE = (1e-4, 1e4)  # as shares of the data's range
-LOG_LIMIT = 100.0
-MIN_NOISE = 1e-6
+# As shares of the data's range. An input that barely matters must be able to say so, or its small
+# slopes would drag the output scale down.
+LENGTHSCALE_RANGE = (1e-4, 1e8)
+NOISE_RANGE = (1e-7, 1e2)  # from below the nugget, to where nothing of the signal is left
+LOG_LIMIT = 100.0  # keeps exp finite
 
 
 @dataclass
@@ -28,117 +27,113 @@ class _Entry:
     constraint: Interval | None = None
     lower: Tensor | float = -math.inf
     upper: Tensor | float = math.inf
-    free: Tensor | None = None  # which elements; None is all
+    free: Tensor | None = None  # the numbers of the elements that move; None is all
 
     def __post_init__(self) -> None:
-        limits = self.constraint
-        self.logarithmic = limits is not None and bool(
-            limits.lower_bound.isfinite().all() and limits.upper_bound.isinf().all()
-        )
-        if self.logarithmic:
+        self.size = self.parameter.numel() if self.free is None else len(self.free)
+        if (limits := self.constraint) is None:
+            return
+        if limits.lower_bound.isfinite().all() and limits.upper_bound.isinf().all():
             self.lower, self.upper = -LOG_LIMIT, LOG_LIMIT
-        elif limits is not None and not limits.enforced:
-            self.lower, self.upper = limits.lower_bound, limits.upper_bound
-        self.size = self.parameter.numel() if self.free is None else int(self.free.sum())
+        else:  # its own transform will do, but may leave the bounds to the optimiser
+            self.constraint = None
+            self.lower = limits.inverse_transform(limits.lower_bound).nan_to_num(-math.inf)
+            self.upper = limits.inverse_transform(limits.upper_bound).nan_to_num(math.inf)
 
     def selected(self, whole: Tensor | float) -> Tensor:
-        whole = torch.zeros_like(self.parameter) + whole
-        return whole.flatten() if self.free is None else whole[self.free]
+        flat = (torch.zeros_like(self.parameter) + whole).flatten()
+        return flat if self.free is None else flat[self.free]
 
-    def read(self) -> Tensor:
-        if self.constraint is None or not self.logarithmic:
-            return self.selected(self.parameter)
-        return self.selected(
-            self.constraint.transform(self.parameter) - self.constraint.lower_bound
-        ).log()
+    def read(self, raw: Tensor) -> Tensor:
+        if (limits := self.constraint) is None:
+            return self.selected(raw)
+        return self.selected(limits.transform(raw) - limits.lower_bound).log()
 
     def raw(self, theta: Tensor) -> Tensor:
+        batch = theta.shape[:-1]
         if self.free is not None:
-            return self.parameter.detach().masked_scatter(self.free, theta)
-        theta = theta.view(self.parameter.shape)
-        if self.constraint is None or not self.logarithmic:
+            return self.parameter.detach().expand(*batch, -1).index_copy(-1, self.free, theta)
+        theta = theta.reshape((*batch, *self.parameter.shape))
+        if (limits := self.constraint) is None:
             return theta
-        return self.constraint.inverse_transform(self.constraint.lower_bound + theta.exp())
+        return limits.inverse_transform(limits.lower_bound + theta.exp())
 
 
 class _Tied(_Entry):
-    """A parameter that moves as a whole: its one coordinate is its mean."""
+    """A parameter that moves as a whole, in the shape of `like`: its coordinate is its mean."""
 
-    def __init__(self, parameter: Parameter, shape: Tensor) -> None:
+    def __init__(self, parameter: Parameter, like: Tensor) -> None:
         super().__init__(parameter, None, -LOG_LIMIT, LOG_LIMIT)
-        self.size, self.offsets = 1, (shape - shape.mean()).view(parameter.shape)
+        self.size, self.offsets = 1, like - like.mean()
 
     def selected(self, whole: Tensor | float) -> Tensor:
         return super().selected(whole).mean()[None]
 
     def raw(self, theta: Tensor) -> Tensor:
-        return self.offsets + theta
+        return self.offsets + theta[..., None]
 
 
 class Coordinates:
-    """All of a prior's trainable parameters that are in use, except those in `fixed`.
+    """The trainable parameters that `start`'s structure uses, except those named in `fixed`.
 
-    `tied`, `(d,)`, holds the default kernel's log lengthscales to that shape.
+    Args:
+        noisy: The orders whose noise levels move.
     """
 
-    def __init__(
-        self,
-        prior: Prior,
-        points: Tensor,
-        fixed: list[Parameter],
-        max_noise: Tensor,
-        tied: Tensor | None,
-    ) -> None:
-        noise = _Entry(
-            prior.noise.log_level, None, math.log(MIN_NOISE), max_noise.log(), prior.noise.active
-        )
-        modules = [prior.kernel, prior.mean_module, *[prior.warp] * prior.warp.enabled]
-        entries = {id(e.parameter): e for e in (*_entries(torch.nn.ModuleList(modules)), noise)}
-        inputs = prior.scaling(Rows(points)).X
-        for name, limits in prior.warp.map.limits(inputs).items() if prior.warp.enabled else ():
-            entry = entries[id(getattr(prior.warp.map, name))]
-            entry.lower, entry.upper = limits
-        for kernel, span, _ in lengthscales_in(prior.kernel, inputs):
-            if (entry := entries[id(kernel.raw_lengthscale)]).logarithmic:
+    def __init__(self, problem: Problem, start: Fit, fixed: set[str], noisy: list[int]) -> None:
+        model, structure = problem.model, start.structure
+        view = problem.view(structure.trust)
+        entries = {problem.name(entry.parameter): entry for entry in _entries(model)}
+        level, orders = model.likelihood.log_level, view.data.point.new_tensor(noisy)
+        entries[problem.name(level)] = _Entry(level, None, *map(math.log, NOISE_RANGE), orders)
+        for module in model.warp.map, model.output_warp, model.terms:
+            for name, limits in module.LIMITS.items():
+                entry = entries[problem.name(getattr(module, name))]
+                entry.lower, entry.upper = limits
+        for name, count in model.terms.in_use(structure.form).items():
+            entry = entries[problem.name(getattr(model.terms, name))]
+            if count < entry.size:
+                entry.size, entry.free = count, torch.arange(count, device=orders.device)
+        for used, module in (
+            (structure.warp, model.warp),
+            (structure.output_warp, model.output_warp),
+        ):
+            fixed = fixed if used else fixed | set(map(problem.name, module.parameters()))
+        for kernel, span, _ in lengthscales_in(model.covar_module, view.data.points):
+            if (entry := entries[problem.name(kernel.raw_lengthscale)]).constraint is not None:
                 entry.lower, entry.upper = ((share * span).log() for share in LENGTHSCALE_RANGE)
-        if tied is not None:
-            raw = prior.kernel.base_kernel.raw_lengthscale
-            entries[id(raw)] = _Tied(raw, tied)
-        skipped = {id(parameter) for parameter in fixed}
-        self.entries = [
-            entry
-            for key, entry in entries.items()
-            if entry.parameter.requires_grad and entry.size and key not in skipped
-        ]
-        self.like = points
-        with torch.no_grad():
-            self.lower = _joined([entry.selected(entry.lower) for entry in self.entries])
-            self.upper = _joined([entry.selected(entry.upper) for entry in self.entries])
+        if structure.tied:
+            raw = model.covar_module.base_kernel.raw_lengthscale
+            entries[problem.name(raw)] = _Tied(raw, start.parameters[problem.name(raw)])
+        self.entries = {
+            name: entry
+            for name, entry in entries.items()
+            if entry.parameter.requires_grad and entry.size and name not in fixed
+        }
+        self._nothing = view.data.points.new_zeros(0)
+        self.lower = self._joined([e.selected(e.lower) for e in self.entries.values()])
+        self.upper = self._joined([e.selected(e.upper) for e in self.entries.values()])
 
-    @torch.no_grad()
-    def read(self) -> NDArray:
-        return _joined([entry.read() for entry in self.entries]).clip(self.lower, self.upper)
+    def __len__(self) -> int:
+        return len(self.lower)
 
-    def write(self, theta: NDArray) -> None:
-        self._theta = self.like.new_tensor(theta).requires_grad_()
-        parts = self._theta.split([entry.size for entry in self.entries])
-        self._raw = [entry.raw(part) for entry, part in zip(self.entries, parts, strict=True)]
-        with torch.no_grad():
-            for entry, raw in zip(self.entries, self._raw, strict=True):
-                entry.parameter.copy_(raw)
+    def read(self, parameters: Parameters) -> Tensor:
+        """θ, `(p,)`, within the bounds."""
+        parts = [entry.read(parameters[name]) for name, entry in self.entries.items()]
+        return self._joined(parts).nan_to_num(-LOG_LIMIT).clamp(self.lower, self.upper)
 
-    def gradient(self, loss: Tensor) -> NDArray:
-        """Of a loss that was computed since the last `write`."""
-        parameters = [entry.parameter for entry in self.entries]
-        of_raw = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        return _joined(torch.autograd.grad(self._raw, self._theta, of_raw))
+    def parameters(self, theta: Tensor) -> Parameters:
+        """From θ, `(..., p)`; each has θ's batch shape before its own."""
+        parts = theta.split([entry.size for entry in self.entries.values()], -1)
+        return {
+            name: e.raw(part) for (name, e), part in zip(self.entries.items(), parts, strict=False)
+        }
+
+    def _joined(self, parts: list[Tensor]) -> Tensor:
+        return torch.cat([self._nothing, *parts]).detach()
 
 
-def _entries(root: Module) -> Iterator[_Entry]:
-    for module in root.modules():
+def _entries(model: torch.nn.Module) -> Iterator[_Entry]:
+    for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
             yield _Entry(parameter, getattr(module, f"{name}_constraint", None))
-
-
-def _joined(parts: list[Tensor] | tuple[Tensor, ...]) -> NDArray:
-    return torch.cat(parts).cpu().numpy() if parts else np.zeros(0)

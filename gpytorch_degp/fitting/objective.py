@@ -1,8 +1,7 @@
-"""The loss as an optimiser sees it, and a record of the best hyperparameters so far."""
+"""The loss as an optimiser sees it, for a batch of starts."""
 
-import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,149 +10,208 @@ from gpytorch.kernels import ScaleKernel
 from gpytorch.means import ConstantMean
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import Module, Parameter
-from tqdm import tqdm
+from torch.nn import Module
 
-from ..dataset import Dataset
-from ..models.likelihood import Likelihood
-from ..models.prior import Prior, misfit, negative_log_likelihood
-from ..operators import MAX_ORDER
-from ..solvers.solver import Evidence
+from ..models.hyperpriors import own_penalty, registered_penalty
+from ..models.inference import Inference
 from .coordinates import Coordinates
+from .problem import Fit, Parameters, Problem
+from .warping import sharpness_penalty
 
-NOISE_HURDLE = 3.0  # nats that each noise level must gain
-NOISE_HURDLE_PER_ROW = 0.02  # on top: many rows can show a gain too thin to improve predictions
-WARP_HURDLE = 3.0  # nats that a warp must gain, beyond its prior
-MIN_VARIANCE = 1e-24  # of the kernel, relative to the data's; reached if the mean fits exactly
-
-State = dict[str, Tensor]
-
-
-class Candidate(NamedTuple):
-    """Hyperparameters, and their loss plus the hurdles for the noise and warp that they use."""
-
-    score: float
-    state: State
-    converged: bool = False
+# Of the kernel, relative to the data's. The least is reached if the mean fits exactly. Past the
+# greatest, the nugget would be noise, and a model called exact would miss its own data.
+VARIANCE_RANGE = (1e-24, 2.5e5)
 
 
-def best_of(*candidates: Candidate) -> Candidate:
-    return min(candidates, key=lambda candidate: candidate.score)
-
-
-def noise_hurdles(data: Dataset) -> Tensor:
-    """The nats that noise must gain at each order, `(MAX_ORDER + 1,)`."""
-    return NOISE_HURDLE + NOISE_HURDLE_PER_ROW * data.orders.bincount(minlength=MAX_ORDER + 1)
-
-
-def has_equal_values(data: Dataset) -> bool:
-    return len(data.values[data.orders == 0].unique()) == 1
-
-
-def state_of(prior: Prior) -> State:
-    return {name: value.clone() for name, value in prior.modules.state_dict().items()}
-
-
-@dataclass
-class Progress:
-    """Counts evaluations, and holds what to fall back on if the fit is cut short."""
-
-    bar: tqdm
-    best: Candidate
-    likelihood: Likelihood | None = None  # the one whose losses compete for `best`
-    evaluations: int = 0
-
-    def follow(self, likelihood: Likelihood, fallback: Candidate) -> None:
-        self.likelihood, self.best = likelihood, fallback._replace(score=math.inf)
+class _Point(NamedTuple):
+    loss: float
+    theta: NDArray
+    solved: Tensor  # the variance, and then the coefficients of the linear terms
 
 
 class Objective:
-    """The score for the noise levels and the warp that are in use now.
+    """The loss of each of `starts`, which differ only in their noise and their parameters.
 
-    The constant mean, and the output scale of exact data, have closed-form optima. Each
-    evaluation sets them, so that the optimiser need not follow the narrow ridges they make.
+    The constant mean, the output scale and the factors of rescaled derivatives have closed-form
+    optima. Each evaluation takes them, so that the optimiser need not follow the narrow ridges
+    they make. Noise levels are then measured against the output scale.
+
+    Attributes:
+        theta: The starts' coordinates, `(b, p)`.
+        best: The lowest loss that each has reached, and where.
     """
 
-    def __init__(
-        self,
-        prior: Prior,
-        likelihood: Likelihood,
-        progress: Progress,
-        max_noise: Tensor,
-        tied: Tensor | None,
-    ) -> None:
-        self.prior, self.likelihood, self.progress = prior, likelihood, progress
-        data, mean, kernel = likelihood.data, prior.mean_module, prior.kernel
-        self.constant = type(mean) is ConstantMean and _is_free(mean, "raw_constant")
-        self.constant = self.constant and bool((data.orders == 0).any())
-        self.scalable = type(kernel) is ScaleKernel and _is_free(kernel, "raw_outputscale")
-        self.exact = not (prior.noise.active.any() or (data.variances > 0).any())
-        fixed: list[Parameter] = [mean.raw_constant] if self.constant else []
-        fixed += [kernel.raw_outputscale] if self.scalable and self.exact else []
-        if self.scalable and has_equal_values(data) and data.max_order == 1:
-            # The scale and the lengthscales could fall to zero together, for an unbounded gain.
-            self.scalable, fixed = False, [*fixed, kernel.raw_outputscale]
-        self.coordinates = Coordinates(prior, data.points, fixed, max_noise, tied)
-        self.hurdle = float(noise_hurdles(data)[prior.noise.active].sum())
-        self.hurdle += WARP_HURDLE * (prior.warp.automatic and prior.warp.enabled)
-        self.best = Candidate(math.inf, state_of(prior))
-        self._centre = prior.standardised(data.values[data.orders == 0].mean(), 1.0)
-        self._variance = (prior.noise.size[0] / prior.scaling.y_std) ** 2
+    def __init__(self, problem: Problem, inference: Inference, starts: list[Fit]) -> None:
+        self.problem, self.inference, self.starts = problem, inference, starts
+        model, structure, data = problem.model, starts[0].structure, inference.data
+        self.view = problem.view(structure.trust)
+        self.prior = self.view.prior(structure)
+        self._active = torch.stack([problem.switches(start.structure) for start in starts])
+        warps = *model.warp.parameters(), *model.output_warp.parameters()
+        self._warp = [problem.name(parameter) for parameter in warps]
+        self._level = problem.name(model.likelihood.log_level)
+        self._held = self._closed_forms()
 
-    def __call__(self, theta: NDArray, gradient: bool = True) -> tuple[float, NDArray]:
-        """The score at `theta`, and its gradient. Infinite where the covariance breaks down."""
-        self.coordinates.write(theta)
-        self.progress.evaluations += 1
-        self.progress.bar.update()
-        slope = np.zeros_like(theta)
-        try:
-            with torch.set_grad_enabled(gradient):
-                loss, shift, scale = self._loss(rescaled=self.scalable and self.exact)
-        except torch.linalg.LinAlgError:
-            return math.inf, slope
-        if gradient:
-            slope = self.coordinates.gradient(loss)
-        score = loss.item() + self.hurdle
-        if not (math.isfinite(score) and np.isfinite(slope).all()):
-            return math.inf, np.zeros_like(theta)
-        self.settle(shift, scale)
-        if score < self.best.score:
-            self.best = Candidate(score, state_of(self.prior))
-            if self.likelihood is self.progress.likelihood:
-                self.progress.best = best_of(self.progress.best, self.best)
-        return score, slope
+        noisy = self._active.any(0).nonzero()[:, 0].tolist()
+        self.coordinates = Coordinates(problem, starts[0], set(self._held), noisy)
+        trained_mean = set(map(problem.name, model.mean_module.parameters())) & {
+            *self.coordinates.entries
+        }
+        derived = *model.terms.buffers(), *model.output_warp.buffers()
+        self._held |= {name: starts[0].parameters[name] for name in map(problem.name, derived)}
+        relative = [self.coordinates.read(self._relative(start.parameters)) for start in starts]
+        self.theta = torch.stack(relative).cpu().numpy()
+        self.best = [_Point(math.inf, theta, data.values[:0]) for theta in self.theta]
 
-    @torch.no_grad()
-    def guess_scale(self) -> None:
-        """Move the output scale of noisy data toward its optimum, which has no closed form."""
-        if self.scalable and not self.exact:
-            with contextlib.suppress(torch.linalg.LinAlgError):  # the score will be infinite
-                self.settle(*self._loss(rescaled=True)[1:])
+        self._own_priors = next(model.named_priors(), None) is not None
+        self._batched = inference.takes_batches and model.has_default_kernel
+        self._batched &= not (self._own_priors or trained_mean)
+        self._sources = [source.rows(data) for source, _ in structure.trust.rescaled]
+        self._sharpness = sharpness_penalty(problem, len(data)) if structure.warp else None
+        self._trend = None
+        if not trained_mean:
+            with torch.no_grad():
+                self._trend = problem.call(self._mean_and_basis, self._held, self._active[0])
 
-    def _loss(self, rescaled: bool) -> tuple[Tensor, Tensor | float, Tensor | float | None]:
-        """The loss with the best constant and, if `rescaled`, output scale; and those two."""
-        prior, data = self.prior, self.likelihood.data
-        self.settle(0.0, 1.0 if rescaled else None)
-        vectors = prior.vectors(data)
-        if self.constant:
-            vectors = torch.cat([vectors, (data.orders == 0)[None]])
-        logdet, gram, count = evidence = self.likelihood.evidence(prior, vectors)
-        shift, scale = gram[0, 1] / gram[1, 1] if self.constant else 0.0, None
-        if rescaled:
-            scale = (misfit(gram) / count).clamp_min(MIN_VARIANCE)
-            evidence = Evidence(logdet + count * scale.log(), gram / scale, count)
-        loss = negative_log_likelihood(evidence) + self.likelihood.offset(prior, evidence)
-        return loss + prior.penalty(), shift, scale
+    def __call__(
+        self, theta: NDArray, members: NDArray, gradient: bool = True
+    ) -> tuple[NDArray, NDArray]:
+        """For the starts numbered `members`, the losses at `theta`, `(b, p)`, and their gradients.
+
+        A loss is infinite where the covariance breaks down.
+        """
+        self.problem.progress.count(len(members))
+        together = self._batched and len(members) > 1
+        parts = [self._evaluate(theta, members, gradient)] if together else [None]
+        if parts[0] is None:
+            parts = [self._evaluate(*one, gradient) for one in zip(theta, members, strict=True)]
+        failed = np.full(1, np.inf), np.zeros((1, theta.shape[1]))
+        losses, slopes = zip(*(part or failed for part in parts), strict=True)
+        return np.concatenate(losses), np.concatenate(slopes)
 
     @torch.no_grad()
-    def settle(self, shift: Tensor | float, scale: Tensor | float | None) -> None:
-        """Set the constant and the output scale, relative to the data's mean and variance."""
-        if self.constant:
-            self.prior.mean_module.raw_constant.copy_(self._centre + shift)
-        if scale is not None:
-            kernel = self.prior.kernel
-            raw = kernel.raw_outputscale_constraint.inverse_transform(self._variance * scale)
-            kernel.raw_outputscale.copy_(raw)
+    def result(self, member: int, converged: bool = False) -> Fit:
+        """The best that a start has reached."""
+        start, (loss, theta, solved) = self.starts[member], self.best[member]
+        if math.isinf(loss):
+            return start
+        found = start.parameters | self._held
+        found |= self.coordinates.parameters(solved.new_tensor(theta))
+        variance, coefficients = solved[0], solved[1:]
+        if self._scale:
+            found[self._scale] = self._raw_scale(variance)
+            found[self._level] = found[self._level] + self._active[member] * variance.log() / 2
+        if self._constant and self._has_values:
+            found[self._constant] = found[self._constant] + coefficients[-1]
+        trust = start.structure.trust
+        shares = zip(trust.rescaled, coefficients.tolist(), strict=False)
+        rescaled = tuple((source, factor / (1 - share)) for (source, factor), share in shares)
+        structure = replace(start.structure, trust=replace(trust, rescaled=rescaled))
+        unused = int(self._active.any(0).sum() - self._active[member].sum())
+        derived = self.problem.model.terms.derived(structure.form)
+        free = len(self.coordinates) - unused + len(solved) + derived
+        return Fit(structure, found, loss, converged, free)
+
+    def leader(self) -> Fit:
+        """The result with the lowest loss."""
+        return self.result(int(np.argmin([point.loss for point in self.best])))
+
+    def _closed_forms(self) -> Parameters:
+        """The parameters that evaluations solve for, at the values that they measure from."""
+        problem, mean, kernel = self.problem, self.prior.mean_module, self.prior.kernel
+        held: Parameters = {}
+        values = self.view.data.values[self.view.data.orders == 0]
+        self._has_values = bool((self.inference.data.orders == 0).any())
+        self._constant = self._scale = ""
+        # A prior on the model as a whole could be about any parameter.
+        unowned = any(module._priors for module in problem.model.whole_models)
+        if type(mean) is ConstantMean and _is_free(mean, "raw_constant") and not unowned:
+            self._constant = problem.name(mean.raw_constant)
+            held[self._constant] = values.mean() if len(values) else mean.raw_constant.detach()
+        noise = problem.model.likelihood
+        fixed_noise = self._active.any() and (noise._priors or not noise.log_level.requires_grad)
+        if fixed_noise or unowned or (self.inference.data.variances > 0).any():
+            return held
+        if type(kernel) is ScaleKernel and _is_free(kernel, "raw_outputscale"):
+            self._scale = problem.name(kernel.raw_outputscale)
+            held[self._scale] = self._raw_scale(values.new_ones(()))
+        return held
+
+    def _raw_scale(self, variance: Tensor) -> Tensor:
+        """The kernel's raw output scale, for a variance relative to the data's."""
+        limits = self.prior.kernel.raw_outputscale_constraint
+        return limits.inverse_transform(variance * self.view.relative_size[0] ** 2)
+
+    def _relative(self, parameters: Parameters) -> Parameters:
+        """With the noise measured against the output scale, if that is solved for."""
+        if not self._scale:
+            return parameters
+        scale = self.prior.kernel.raw_outputscale_constraint.transform(parameters[self._scale])
+        offset = (scale.sqrt() / self.view.relative_size[0]).log()
+        return parameters | {self._level: parameters[self._level] - offset}
+
+    def _mean_and_basis(self) -> tuple[Tensor, Tensor]:
+        """`Prior.trend`, with the constant as one more term if it is solved for."""
+        data = self.inference.data
+        mean, basis = self.prior.trend(data)
+        if self._constant and self._has_values:
+            basis = torch.cat([basis, (data.orders == 0)[None]])
+        return mean, basis
+
+    def _evaluate(
+        self, theta: NDArray, members: NDArray, gradient: bool
+    ) -> tuple[NDArray, NDArray] | None:
+        """For a batch or for a single start. `None` if a factorisation fails."""
+        point = self.inference.data.values.new_tensor(theta).requires_grad_(gradient)
+
+        def work() -> tuple[Tensor, Tensor, Tensor]:
+            loss, solved = self._loss()
+            if not loss.requires_grad:
+                return loss, torch.zeros_like(point), solved
+            # Inside the call, as large solvers read the parameters again on the way back.
+            return loss, torch.autograd.grad(loss.sum(), point, materialize_grads=True)[0], solved
+
+        with torch.set_grad_enabled(gradient):
+            parameters = self._held | self.coordinates.parameters(point)
+            for name in self._warp if point.ndim > 1 else ():
+                if name in parameters:  # to broadcast against points
+                    parameters[name] = parameters[name][:, None]
+            try:
+                loss, slope, solved = self.problem.call(work, parameters, self._active[members])
+            except torch.linalg.LinAlgError:
+                return None
+        theta, members = np.atleast_2d(theta), np.atleast_1d(members)
+        table = torch.cat([loss.detach()[..., None], slope], -1).view(len(theta), -1).cpu().numpy()
+        failed = ~np.isfinite(table).all(-1)
+        losses, slopes = np.where(failed, np.inf, table[:, 0]), table[:, 1:]
+        slopes[failed] = 0
+        for member, *found in zip(members, losses, theta, solved.view(len(theta), -1), strict=True):
+            if found[0] < self.best[member].loss:
+                self.best[member] = _Point(float(found[0]), found[1].copy(), found[2])
+        return losses, slopes
+
+    def _loss(self) -> tuple[Tensor, Tensor]:
+        """The loss up to a constant, `(...)`, and what was solved for, `(..., c)`."""
+        latent, slopes = self.prior.latent(self.inference.data)
+        mean, basis = self._trend or self._mean_and_basis()
+        own = torch.stack([latent - mean, *(rows * latent for rows in self._sources)], -2)
+        vectors = torch.cat([own, basis.expand(*own.shape[:-2], -1, -1)], -2)
+        evidence = self.inference.evidence(self.prior, vectors)
+        misfit, coefficients = evidence.least_squares()
+        variance = torch.ones_like(misfit)
+        if self._scale:
+            variance = (misfit.detach() / evidence.count).clamp(*VARIANCE_RANGE)
+        loss = (evidence.logdet + evidence.count * variance.log() + misfit / variance) / 2
+        for i, rows in enumerate(self._sources):
+            slopes = slopes * (1 - rows * coefficients[..., i, None])
+        if self._sources or self.prior.output_warp is not None:
+            loss = loss - self.inference.log_jacobian(evidence, slopes)
+        loss = loss + own_penalty(self.prior, self.problem.model.has_default_kernel)
+        if self._sharpness is not None:
+            loss = loss + self._sharpness()
+        if self._own_priors:
+            loss = loss + registered_penalty(self.problem.model)
+        return loss, torch.cat([variance[..., None], coefficients.detach()], -1)
 
 
 def _is_free(module: Module, name: str) -> bool:

@@ -1,139 +1,176 @@
-"""The moves of a search on one likelihood: vary a state, score it, descend from it."""
+"""The search: fit candidates in turn, and keep the one that the score prefers."""
 
-import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from ..models.trust import Source, Trust
+from .candidates import FORMS, PRUNING, TERMS, noisier
+from .problem import Fit, Parameters, Problem
+from .score import NOISE_PRICE, Candidate, winner
+from .starts import QUIET, exact, first_starts, optional_noise, with_noise
+from .suspects import confirmed, rescaled_inputs, rescaled_orders, suspected, without_derivatives
+from .training import BRISK, finished, is_scouted, screened, trained
 
-from ..kernels.lengthscales import lengthscales_in
-from ..models.likelihood import Likelihood
-from ..models.prior import Prior
-from ..rows import Rows
-from .objective import Candidate, Objective, Progress, State, best_of, noise_hurdles, state_of
-from .optimisers import GLOBAL, descend
+PASSES = 2  # through the forms, since one may only pay once another is there
+MAX_FAULTS = 3  # kinds of fault that are looked for, one after the other
 
-LENGTHSCALES = [0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0]  # times √d, as shares of the data's range
-NOISE_LEVELS = [1e-1, 1e-2, 1e-3, 1e-4]
-USUAL_NOISE, ANY_NOISE = 0.2, 3.0  # limits, as shares of each order's size
-FAINT_NOISE, FAINT_HURDLE = 2e-3, 0.2  # a share of that size, and nats per row
+Family = list[Candidate]
+"""Fits of one form to the same data, which differ in their noise."""
 
 
 @dataclass
 class Search:
-    """Every method takes and gives hyperparameters as states, and uses `prior` as scratch space."""
+    """One fit's search through the structures.
 
-    prior: Prior
-    likelihood: Likelihood
-    progress: Progress
-    method: str
-    starts: int
-    rng: np.random.Generator
-    patience: int = 10
-    tolerance: float = 2e-4  # nats per row
-    tied: Tensor | None = None  # see `tied_lengthscales`
+    Args:
+        considered: The names of the `TERMS` that are candidates.
+        required: Those that the result must have.
+        check_sign: Whether derivatives with the wrong sign are looked for.
 
-    def objective(self, state: State, max_noise: float = ANY_NOISE) -> Objective:
-        self.prior.modules.load_state_dict(state)
-        limits = torch.where(self.forced, ANY_NOISE, max_noise)
-        return Objective(self.prior, self.likelihood, self.progress, limits, self.tied)
+    Attributes:
+        hints: Parameters to start from, beside the usual guesses.
+        tried: Every candidate so far.
+    """
 
-    def score(self, state: State, rescale: bool = False) -> Candidate:
-        objective = self.objective(state)
-        if rescale:
-            objective.guess_scale()
-        objective(objective.coordinates.read(), gradient=False)
-        return objective.best
+    problem: Problem
+    considered: set[str]
+    required: set[str]
+    check_sign: bool
+    hints: list[Parameters] = field(default_factory=list)
+    tried: list[Candidate] = field(default_factory=list)
 
-    def descend(
-        self, state: State, max_noise: float = ANY_NOISE, curvature: NDArray | None = None
-    ) -> Candidate:
-        method = "L-BFGS-B" if self.method == GLOBAL else self.method
-        tolerance = 1e-2 + self.tolerance * len(self.likelihood.data)
-        objective = self.objective(state, max_noise)
-        return self.judged(descend(objective, method, tolerance, self.patience, curvature))
+    def __post_init__(self) -> None:
+        if not self.problem.chooses_kernel:
+            if self.required:
+                raise ValueError("require needs the default kernel, with nothing in it frozen.")
+            self.considered = set()
 
-    def judged(self, candidate: Candidate) -> Candidate:
-        """With one more hurdle for faint noise: on exact data, it is just slack for the kernel."""
-        faint = 0 < self.noise(candidate.state) < FAINT_NOISE
-        hurdle = faint * FAINT_HURDLE * len(self.likelihood.data)
-        return candidate._replace(score=candidate.score + hurdle)
+    def run(self) -> Candidate:
+        """The best fit of any structure: first trusting all the data, and then less of it."""
+        plain = self._trained(first_starts(self.problem, Trust(), self.problem.starts, self.hints))
+        best = self._leading(self._grown(self._leading(winner(plain))))
+        for _ in range(MAX_FAULTS):
+            challengers = dict(self._distrusting(plain, best))
+            if (new := winner([best, *challengers])) is best:
+                break
+            if is_negated(new.structure.trust):
+                return new
+            best, plain = self._leading(new), challengers[new]
+        return self._finished(best)
 
-    def screen(self, states: Iterable[State]) -> list[Candidate]:
-        """`states` scored as they are, best first."""
-        return sorted((self.score(state, True) for state in states), key=lambda c: c.score)
+    def allows(self, fit: Fit) -> bool:
+        """Whether `fit` has just such terms as the user asks for."""
+        terms = {name for name in TERMS if getattr(fit.structure.form, name)}
+        chosen = self.required <= terms <= self.considered | self.required
+        return chosen or not self.problem.chooses_kernel
 
-    @cached_property
-    def inputs(self) -> Tensor:
-        """The points, as the warp and the kernel see them."""
-        return self.prior.scaling(Rows(self.likelihood.data.points)).X
+    def refitted(self, start: Fit) -> Candidate:
+        """The best fit of `start`'s own structure, near its parameters."""
+        return Candidate(self.problem, finished(self.problem, start, BRISK))
 
-    @cached_property
-    def forced(self) -> Tensor:
-        """The orders whose data contradicts itself."""
-        return self.prior.noise.contradicted(self.likelihood.data, self.prior.scaling.span)
+    def _grown(self, best: Candidate) -> Candidate:
+        """`best` with the required terms, and then with each form that improves it."""
+        problem, last_tried = self.problem, {noisier: best}  # its family had noise
+        for name in sorted(
+            name for name in self.required if not getattr(best.structure.form, name)
+        ):
+            starts = TERMS[name](problem, best.fit)
+            if not (starts or best.structure.trust):
+                raise ValueError(f"require has {name!r}, which this data or solver cannot take.")
+            best = winner(self._trained(starts) or [best])
+        left_out = [form for name, form in TERMS.items() if name not in self.considered]
+        for form in [form for form in FORMS if form not in left_out] * PASSES:
+            before = last_tried.get(form)
+            if before is not best and (
+                not before or form in PRUNING or before.trails_clearly(best)
+            ):
+                challengers = self._trained(form(problem, best.fit), rival=best.fit)
+                last_tried[form] = best = winner([best, *challengers])
+                if not best.structure.trust:
+                    self._leading(best)
+        return best
 
-    @cached_property
-    def optional(self) -> Tensor:
-        """The other orders that may have learned noise."""
-        data = self.likelihood.data
-        unstated = data.orders[data.variances.isnan()].bincount(minlength=len(self.forced)) > 0
-        return (
-            unstated
-            & ~self.forced
-            & self.prior.noise.learned
-            & self.prior.noise.log_level.requires_grad
-        )
+    def _distrusting(self, plain: Family, best: Candidate) -> Iterator[tuple[Candidate, Family]]:
+        """Fits that distrust more than `best` does, each with the family that it grew from.
 
-    def with_noise(self, state: State, level: float | None) -> State:
-        """`state` with `level` at every order that may have noise, or with as little as can be."""
-        noise = self.prior.noise
-        self.prior.modules.load_state_dict(state)
-        noise.active.copy_(self.forced if level is None else self.forced | self.optional)
-        if level is not None:
-            noise.log_level.data[self.optional] = math.log(level)
-        return state_of(self.prior)
+        `plain` is the family of `best`. A suspicion must first win among such plain fits.
+        """
+        problem, trust = self.problem, best.structure.trust
+        noisy = max(plain, key=lambda each: (len(each.structure.noisy), -each.fit.loss))
+        detective = noisy.fit.having(trust=trust)
+        if not problem.learns_noise:
+            suspicions = list(filter(is_negated, rescaled_orders(problem, detective, trust)))
+        else:
+            suspicions = list(suspected(problem, detective))
+        for fewer in without_derivatives(problem, trust) if problem.learns_noise else ():
+            family = self._trained(first_starts(problem, fewer, 1))
+            alone = winner(family)
+            if not alone.trails_clearly(best) or alone.advantage(winner(plain)) > 0:
+                yield from self._challenger(alone, family)
+            if not alone.trails_clearly(noisy):  # then the values know as well what to expect
+                suspicions += rescaled_orders(problem, alone.fit, trust)
+                suspicions += rescaled_inputs(problem, alone.fit, trust)
+        families = self._on_trial((first_starts(problem, each, 1) for each in suspicions), trust)
+        leader = winner([winner(plain), *families])
+        if leader in families and (best.structure.noisy or not leader.trails_clearly(best)):
+            yield from self._challenger(leader, families[leader])
+        elif problem.learns_noise and best.structure.noisy and best not in plain:
+            # A form can reveal a fault that was lost in the plain fit's own error.
+            trials = (self._moved(best.fit, each) for each in suspected(problem, best.fit))
+            families = self._on_trial(trials, trust)
+            if (leader := winner([best, *families])) is not best:
+                yield from self._challenger(leader, families[leader])
 
-    def with_warp(self, state: State, enabled: bool, values: State | None = None) -> State:
-        self.prior.modules.load_state_dict(state)
-        self.prior.warp.enabled = enabled
-        self.prior.warp.map.load_state_dict(values or {}, strict=False)
-        return state_of(self.prior)
+    def _challenger(self, start: Candidate, family: Family) -> Iterator[tuple[Candidate, Family]]:
+        if self.allows((grown := self._grown(start)).fit):
+            yield grown, family
 
-    def with_lengthscales(self, state: State, spread: float = 0.0) -> Iterator[State]:
-        """`state` with each of a range of lengthscales, varied between inputs by `spread`."""
-        self.prior.modules.load_state_dict(state)
-        parts = lengthscales_in(self.prior.kernel, self.inputs)
-        parts = [part for part in parts if part.kernel.raw_lengthscale.requires_grad]
-        for share in LENGTHSCALES if parts else []:
-            self.prior.modules.load_state_dict(state)
-            for kernel, span, _ in parts:
-                factor = span.new_tensor(self.rng.lognormal(0, spread, span.shape))
-                limits = kernel.raw_lengthscale_constraint
-                value = share * math.sqrt(span.numel()) * span * factor
-                value = value.clamp(1.01 * limits.lower_bound, 0.99 * limits.upper_bound)
-                kernel.raw_lengthscale.data.copy_(limits.inverse_transform(value))
-            yield state_of(self.prior)
+    def _on_trial(self, trials: Iterable[list[Fit]], earlier: Trust) -> dict[Candidate, Family]:
+        """Each family of starts trained, without any suspicion that proves needless, by winner."""
+        families = {}
+        for starts in trials:
+            if is_negated(starts[0].structure.trust) and not self.check_sign:
+                continue
+            leader = winner(family := self._trained(starts))
+            if (trust := confirmed(leader, earlier)) != leader.structure.trust:
+                if len(trust) <= len(earlier):
+                    continue
+                family = self._trained([each.fit.having(trust=trust) for each in family])
+            if self.check_sign or not is_negated(trust):
+                families[winner(family)] = family
+        return families
 
-    def with_best_noise(self, exact: Candidate) -> Candidate | None:
-        """`exact` with the one noise level that lowers its loss most, if any does."""
-        best = best_of(*(self.score(self.with_noise(exact.state, s)) for s in NOISE_LEVELS))
-        hurdle = noise_hurdles(self.likelihood.data)[self.optional].sum()
-        return best if best.score - hurdle < exact.score - hurdle / 10 else None
+    def _moved(self, fit: Fit, trust: Trust) -> list[Fit]:
+        """Starts in the form of `fit`, with and without its noise, for the data of `trust`."""
+        start = fit.having(trust=trust)
+        if not self.problem.view(trust).suits(start.structure):
+            start = start.having(output_warp=False)
+        return [start, exact(self.problem, start)]
 
-    def noise(self, state: State) -> float:
-        """The highest of the optional noise levels."""
-        self.prior.modules.load_state_dict(state)
-        return (self.prior.noise.levels * self.optional).max().item()
+    def _finished(self, best: Candidate) -> Candidate:
+        """Trained on its own likelihood, which can also reveal noise too faint for a cheap one."""
+        problem = self.problem
+        best = self._leading(Candidate(problem, finished(problem, best.fit)))
+        orders = set(optional_noise(problem, best.structure.trust)) - set(best.structure.noisy)
+        if orders and is_scouted(problem, best.fit):
+            levels = [dict.fromkeys(orders, level) for level in (10 * QUIET, QUIET, QUIET / 10)]
+            guesses = [with_noise(problem, best.fit, each) for each in levels]
+            (start,) = screened(problem, guesses, scouting=False)
+            other = Candidate(problem, start)
+            if start.loss < best.fit.loss - NOISE_PRICE and other.advantage(best) > 0:
+                best = self._leading(Candidate(problem, finished(problem, start)))
+        return best
 
-    def noise_limit(self, *candidates: Candidate) -> float:
-        """The limit under which these were found."""
-        heavy = any(self.noise(candidate.state) > 1.01 * USUAL_NOISE for candidate in candidates)
-        return ANY_NOISE if heavy else USUAL_NOISE
+    def _trained(self, starts: list[Fit], rival: Fit | None = None) -> list[Candidate]:
+        candidates = [Candidate(self.problem, fit) for fit in trained(self.problem, starts, rival)]
+        self.tried += candidates
+        return candidates
 
-    def warp_starts(self, state: State) -> list[State]:
-        return [self.with_warp(state, True, s) for s in self.prior.warp.map.starts(self.inputs)]
+    def _leading(self, candidate: Candidate) -> Candidate:
+        self.problem.progress.best = lambda: candidate.fit
+        return candidate
+
+
+def is_negated(trust: Trust) -> bool:
+    """Whether all the first derivatives have the wrong sign."""
+    return dict(trust.rescaled).get(Source(1), 1) < 0

@@ -1,17 +1,19 @@
 """Random Fourier features φ, with E[φ(x)·φ(x′)] = k(x, x′): functions drawn from a kernel."""
 
 import math
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 from torch.distributions import Gamma
 
 from ..calculus import Function
+from .additive import Additive
 from .combinations import Mapped, Product, Scaled, Sum
 from .covariance import Covariance
 from .formulas import Matern
-from .radial import Radial
-from .translate import RationalQuadratic, rbf_profile
+from .radial import Gaussians, Radial, rbf_profile
+from .translate import RationalQuadratic
 
 
 def random_features(covariance: Covariance, X: Tensor, count: int) -> Function:
@@ -30,6 +32,14 @@ def random_features(covariance: Covariance, X: Tensor, count: int) -> Function:
         case Product(first, second):
             one, other = random_features(first, X, count), random_features(second, X, count)
             return lambda x: math.sqrt(count) * one(x) * other(x)
+        case Additive(terms):
+            return _additive_features(*terms(), count)
+        case Radial(profile=Gaussians(scales)):
+            parts = [
+                Scaled(_narrowed(covariance, ratio), partial(torch.clone, weight))
+                for weight, ratio in zip(*scales(), strict=True)
+            ]
+            return random_features(reduce(Sum, parts), X, count)
         case Radial() if (radii := _radii(covariance, X.new_ones(count))) is not None:
             frequencies, weights = _wide_normal(X, count)
             lengthscale = 1 if covariance.kernel is None else covariance.kernel.lengthscale
@@ -40,6 +50,22 @@ def random_features(covariance: Covariance, X: Tensor, count: int) -> Function:
     raise NotImplementedError(
         f"Pathwise samples need a spectrum, and {name} has none known. Use posterior(X).rsample()."
     )
+
+
+def _narrowed(radial: Radial, ratio: Tensor) -> Covariance:
+    """An RBF whose lengthscales are `ratio` times those of `radial`."""
+    rbf = Radial(radial.name, rbf_profile, radial.kernel)
+    return Mapped(rbf, lambda rows: [rows.mapped(rows.X / ratio, lambda ray: ray / ratio)])
+
+
+def _additive_features(weights: Tensor, lengthscales: Tensor, count: int) -> Function:
+    """Each feature belongs to one input and one scale, in turn."""
+    term = torch.arange(count, device=weights.device) % weights.numel()
+    draws, importance = _wide_normal(weights.new_empty(0, 1), count)
+    frequencies, axes = draws[:, 0] / lengthscales.flatten()[term], term % weights.shape[-1]
+    shares = weights.flatten()[term] * importance / term.bincount(importance)[term]
+    phases = 2 * math.pi * torch.rand_like(shares)
+    return lambda x: (2 * shares).sqrt() * torch.cos(x[..., axes] * frequencies + phases)
 
 
 def _radii(radial: Radial, ones: Tensor) -> Tensor | None:

@@ -1,7 +1,8 @@
 """Derivative covariances of k = φ(‖x − x′‖²/ℓ²), at any order, from φ's derivatives."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, cycle, islice
 
 import torch
 from gpytorch.kernels import Kernel
@@ -22,8 +23,34 @@ def squared_distances(z1: Tensor, z2: Tensor) -> Tensor:
     return exact + (expanded - expanded.detach())
 
 
+def rbf_profile(s: Tensor) -> Tensor:
+    return torch.exp(-0.5 * s)
+
+
+@dataclass
+class Gaussians:
+    """The profile Σⱼ wⱼ exp(−s/2ρⱼ²), where `scales()` gives w and ρ, each `(*batch, J)`."""
+
+    scales: Callable[[], tuple[Tensor, Tensor]]
+
+    def __call__(self, s: Tensor) -> Tensor:
+        return self.derivatives(s[..., None, :], 0)[0][..., 0, :]
+
+    def derivatives(self, s: Tensor, order: int) -> list[Tensor]:
+        """As `profile_derivatives`."""
+        weights, ratios = (part[..., None, None] for part in self.scales())
+        rates = -(ratios**-2)
+        terms = weights * (rates / 2 * s[..., None, :, :]).exp()
+        return [(terms * rates**p).sum(-3) for p in range(order + 1)]
+
+
 def profile_derivatives(profile: Function, s: Tensor, order: int) -> list[Tensor]:
     """Derivatives 0..`order` of `profile` with respect to s/2, at `s`, `(..., n, m)`."""
+    if profile is rbf_profile:  # the default, for which autograd is needless overhead
+        value = profile(s)
+        return list(islice(cycle([value, -value]), order + 1))
+    if isinstance(profile, Gaussians):
+        return profile.derivatives(s, order)
     terms = elementwise_derivatives(lambda half: profile(2 * half), s.flatten(-2) / 2, order)
     return [term.unflatten(-1, s.shape[-2:]) for term in terms]
 

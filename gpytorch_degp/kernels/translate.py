@@ -15,7 +15,7 @@ from .covariance import Covariance
 from .custom import HalfIntegerMaternKernel, RadialKernel, SmoothKernel, WarpedKernel
 from .formulas import Formula, Matern, Profile, ValuesOnly
 from .matern import matern_profile
-from .radial import Radial
+from .radial import Radial, rbf_profile
 from .warps import InputWarp
 
 
@@ -31,12 +31,8 @@ def covariance_of(kernel: stock.Kernel) -> Covariance:
 def warped(inner: Covariance, feature_map: Function) -> Covariance:
     """`inner` on the output of `feature_map`."""
     if isinstance(feature_map, InputWarp):
-        return Mapped(inner, partial(through_elementwise, feature_map), per_input=True)
+        return Mapped(inner, partial(through_elementwise, feature_map.derivatives), per_input=True)
     return Mapped(inner, partial(through_map, on_flat_points(feature_map)))
-
-
-def rbf_profile(s: Tensor) -> Tensor:
-    return torch.exp(-0.5 * s)
 
 
 def _of_forward(kernel: stock.Kernel) -> Covariance:

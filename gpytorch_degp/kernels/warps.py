@@ -1,6 +1,7 @@
 """Monotone maps of each input, smooth on the whole line."""
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -8,8 +9,7 @@ from torch.nn import Parameter
 from torch.nn.functional import logsigmoid
 
 from ..arrays import ArrayLike, as_points
-
-Limits = dict[str, tuple[float, Tensor | float]]
+from ..calculus import elementwise_derivatives
 
 
 class InputWarp(torch.nn.Module):
@@ -19,6 +19,9 @@ class InputWarp(torch.nn.Module):
         X: Points `(n, d)`, such as the data or its two bounds. The warp maps their range
             onto itself.
     """
+
+    LIMITS: ClassVar[dict[str, tuple[float, float]]] = {}
+    """Bounds on each parameter, by name."""
 
     lower: Tensor
     width: Tensor
@@ -38,21 +41,14 @@ class InputWarp(torch.nn.Module):
         """The warp in units where the data spans [0, 1]."""
         raise NotImplementedError
 
+    def derivatives(self, X: Tensor, order: int) -> list[Tensor]:
+        """The warp at `X` and its derivatives up to `order`, each `(..., d)`."""
+        shape = torch.broadcast_shapes(X.shape, *(p.shape for p in self.parameters()))
+        return elementwise_derivatives(self, X.expand(shape), order)
+
     def penalty(self) -> Tensor:
         """A weak prior toward no warping, in nats."""
         return self.lower.new_zeros(())
-
-    def limits(self, X: Tensor) -> Limits:
-        """Bounds on each parameter, by name, for fitting data at `X`."""
-        return {}
-
-    def starts(self, X: Tensor) -> list[dict[str, Tensor]]:
-        """Parameter values from which to fit data at `X`."""
-        return [{name: value.detach().clone() for name, value in self.named_parameters()}]
-
-    def sharper(self, X: Tensor) -> list[dict[str, Tensor]]:
-        """Parameter values just past any `limits` that now hold the warp back."""
-        return []
 
 
 class AsinhWarp(InputWarp):
@@ -68,8 +64,7 @@ class AsinhWarp(InputWarp):
     """
 
     NEARLY_LINEAR = math.log(0.5)
-    STRONGEST = 28.0  # twelve decades
-    UNEVEN = 6.0  # nats by which a logarithm must even out an input to be tried as a start
+    LIMITS: ClassVar = {"log_strength": (-5.0, math.log(28)), "tilt": (-2.0, 2.0)}  # 12 decades
 
     def __init__(self, X: ArrayLike) -> None:
         super().__init__(X)
@@ -81,50 +76,28 @@ class AsinhWarp(InputWarp):
         return self.log_strength.exp()
 
     def shape(self, u: Tensor) -> Tensor:
-        strength = self.strength
-        start = self.tilt * (strength / 2 + 2) - strength / 2
-        argument = (1 - u) * start.sinh() + u * (start + strength).sinh()
-        return (argument.asinh() - start) / strength
+        strength, start, first, last = self._arc()
+        return (((1 - u) * first + u * last).asinh() - start) / strength
+
+    def derivatives(self, X: Tensor, order: int) -> list[Tensor]:
+        if order != 1:
+            return super().derivatives(X, order)
+        # The usual case, written out, since autograd within autograd is much of a small fit's time.
+        # It rounds as autograd does: stored models are ill-conditioned enough to show any change.
+        (strength, start, first, last), u = self._arc(), (X - self.lower) / self.width
+        argument = (1 - u) * first + u * last
+        warped = self.lower + self.width * ((argument.asinh() - start) / strength)
+        outer = self.width / strength * (argument.square() + 1).rsqrt()
+        return [warped, (outer * last - outer * first) / self.width]
 
     def penalty(self) -> Tensor:
-        return (self.strength + self.tilt.square() / 2).sum()
+        return (self.strength + self.tilt.square() / 2).sum(-1)
 
-    def limits(self, X: Tensor) -> Limits:
-        """A strength just past its usual limit is on trial, and free. One well past may creep."""
-        usual, strength = self._usual_limit(X), self.strength.detach()
-        limit = torch.where(strength > 1.01 * usual, self.STRONGEST, usual)
-        limit = torch.where(strength > 1.1 * usual, strength + 1, limit)
-        return {"log_strength": (-5.0, limit.log()), "tilt": (-2.0, 2.0)}
-
-    def sharper(self, X: Tensor) -> list[dict[str, Tensor]]:
-        held = (self.strength / self._usual_limit(X) - 1).abs() < 0.01
-        return [{"log_strength": self.log_strength.detach() + 0.05 * held}] if held.any() else []
-
-    def starts(self, X: Tensor) -> list[dict[str, Tensor]]:
-        """Nearly linear; and logarithmic for inputs whose points crowd toward one end."""
-        linear, evening = torch.full_like(self.lower, self.NEARLY_LINEAR), self._evening(X)
-        starts = [{"log_strength": linear, "tilt": torch.zeros_like(linear)}]
-        if evening.any():
-            log_strength = torch.where(evening != 0, evening.abs().log(), linear)
-            starts.append({"log_strength": log_strength, "tilt": evening.sign()})
-        return starts
-
-    def _usual_limit(self, X: Tensor) -> Tensor:
-        """A warp sharper than the points' spacing singles one out, and is wild just beyond it."""
-        return (self._evening(X).abs() + 2).clamp_min(math.log(len(X) + 2))
-
-    def _evening(self, X: Tensor) -> Tensor:
-        """The strength of the logarithm that evens out each input, signed as its tilt; or 0."""
-        u = (X - self.lower) / self.width
-        from_end = torch.stack([u, 1 - u])[:, None].clamp(0, 1)
-        strengths = torch.arange(1.0, 25.0, device=X.device, dtype=X.dtype)
-        growth = strengths.expm1()[:, None, None]
-        slopes = growth / (1 + growth * from_end) / strengths[:, None, None]
-        # The extreme point lies at the end by construction, so its slope is no evidence.
-        evenness = slopes.log().sum(-2) - slopes.log().amax(-2)
-        gain, best = evenness.flatten(0, 1).max(0)
-        uneven = (gain > self.UNEVEN) & (u.amax(0) > u.amin(0))
-        return torch.cat([strengths, -strengths])[best] * uneven
+    def _arc(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The arc's length and start, and asinh's argument at each of its ends."""
+        strength = self.strength
+        start = self.tilt * (strength / 2 + 2) - strength / 2
+        return strength, start, start.sinh(), (start + strength).sinh()
 
 
 class KumaraswamyWarp(InputWarp):
@@ -138,6 +111,8 @@ class KumaraswamyWarp(InputWarp):
         X: Points `(n, d)` that give each input's range.
     """
 
+    LIMITS: ClassVar = {"log_a": (-2.0, 2.0), "log_b": (-2.0, 2.0)}
+
     def __init__(self, X: ArrayLike) -> None:
         super().__init__(X)
         self.log_a = Parameter(torch.zeros_like(self.lower))
@@ -148,10 +123,7 @@ class KumaraswamyWarp(InputWarp):
         return (self._logit(u) - start) / (end - start)
 
     def penalty(self) -> Tensor:
-        return (self.log_a.square() + self.log_b.square()).sum() / 2
-
-    def limits(self, X: Tensor) -> Limits:
-        return {"log_a": (-2.0, 2.0), "log_b": (-2.0, 2.0)}
+        return (self.log_a.square() + self.log_b.square()).sum(-1) / 2
 
     def _logit(self, u: Tensor) -> Tensor:
         log_v = logsigmoid(20 * torch.tanh((u - 0.5) / 5))

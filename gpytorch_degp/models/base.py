@@ -1,27 +1,38 @@
 """What `DerivativeGP` and `MultiSubmodel` share: the loss, the posterior and BoTorch's hooks."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import torch
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.models.gpytorch import GPyTorchModel
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
+from gpytorch.means import Mean
 from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import GP
 from torch import Tensor
 
 from ..arrays import ArrayLike, as_points, in_column_order
 from ..dataset import Dataset
+from ..kernels.terms import Terms
 from ..operators import Operator, as_operators
 from ..rows import Rows, rows_for
-from .likelihood import Likelihood
+from .description import description, distrust
+from .hyperpriors import own_penalty, registered_penalty
+from .inference import Inference
+from .noise import Noise, RowNoise
+from .outputs import OutputWarp, is_composable
 from .posterior import Posterior
-from .predictors import Predictor
-from .prior import Prior
-from .scaling import Float64
+from .predictors import Predictor, conditioned
+from .prior import OptionalWarp, Prior
+from .scaling import Float64, Scaling
+from .structure import Record, Structure
 from .summary import summary
+from .unwarped import Unwarped
 
 
 class DerivativeModel(Float64, GP, GPyTorchModel):
@@ -29,24 +40,77 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
 
     data: Dataset
     columns: list[Any] | None
+    covar_module: Kernel
+    mean_module: Mean
+    likelihood: Noise
+    warp: OptionalWarp
+    terms: Terms
+    output_warp: OutputWarp
+    chooses_output_warp: bool
+    scaling: Scaling
+    record: Record
     variance_scale: Tensor
+    has_default_kernel: bool
+    custom_fit: Any  # BoTorch's hook, which `fitting` supplies
+    train_X: Any
     train_inputs: Any
     train_targets: Any
     _num_outputs = 1
     _cache: tuple["_Fingerprint", Predictor] | None = None
+    _trusted: tuple[Dataset, Structure, Inference] | None = None
 
     @property
-    @abstractmethod
+    def structure(self) -> Structure:
+        """The model's present form: its warp, its noise, and the data that it trusts."""
+        noisy = tuple(self.likelihood.active.nonzero()[:, 0].tolist())
+        return replace(self.record.structure, warp=self.warp.enabled, noisy=noisy)
+
+    @property
     def prior(self) -> Prior:
-        """The kernel, mean, noise, warp and scaling, with their current hyperparameters."""
+        """The kernel, mean, warp, scaling and noise, with their current hyperparameters."""
+        scaling, noise = self.scaling, self.likelihood
+        row_noise = RowNoise(noise, scaling.span, noise.size, scaling.y_variance)
+        return self.prior_for(self.structure, scaling, row_noise)
+
+    def prior_for(self, structure: Structure, scaling: Scaling, noise: RowNoise) -> Prior:
+        """The model's own modules, put together as `structure` says."""
+        warp = self.warp.map if structure.warp else None
+        output = self.output_warp if structure.output_warp else None
+        kernel, mean = self.covar_module, self.mean_module
+        return Prior(kernel, mean, warp, self.terms, structure.form, output, scaling, noise)
 
     @property
-    @abstractmethod
-    def marginal_likelihood(self) -> Likelihood:
-        """What `loss` evaluates."""
+    def trusted_data(self) -> Dataset:
+        """The data in the user's units, rescaled or left out as the structure says."""
+        trust = self.record.structure.trust
+        return trust.corrected(self.data).select(trust.kept(self.data)) if trust else self.data
+
+    @property
+    def inference(self) -> Inference:
+        """The data that the kernel is given, and its solver."""
+        structure = self.record.structure
+        if self._trusted is None or self._trusted[:2] != (self.data, structure):
+            how = structure.trust, self.scaling.logarithmic, structure.output_warp
+            self._trusted = self.data, structure, self.inference_on_all().prepared(*how)
+        return self._trusted[2]
 
     @abstractmethod
-    def _new_predictor(self, prior: Prior) -> Predictor: ...
+    def inference_on_all(self) -> Inference:
+        """All the data as it was given, and its solver."""
+
+    def calibrated_prior(self) -> Prior:
+        """A frozen copy of `prior`, with the calibration that predictions have."""
+        factor = self.variance_scale.clone()
+        return self.prior.frozen().inflated(factor, self.record.scales_stated)
+
+    @property
+    def whole_models(self) -> list["DerivativeModel"]:
+        """This model, and then the one inside it if it is an ensemble."""
+        return [module for module in self.modules() if isinstance(module, DerivativeModel)]
+
+    def clone(self) -> Self:
+        """A copy with its own hyperparameters, which shares the data."""
+        return copy.deepcopy(self, {id(item): item for item in self._shared()})
 
     def loss(self) -> Tensor:
         """The scalar that `fit` minimises, differentiable in the model's parameters.
@@ -54,7 +118,11 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
         It is ½(rᵀK⁻¹r + log|K| + N log 2π) in scaled units, less the log prior of the
         hyperparameters.
         """
-        return self.marginal_likelihood.loss(self.prior)
+        if self.batch_shape:
+            raise NotImplementedError("A model with batches of new data has no single loss.")
+        prior = self.prior
+        penalty = own_penalty(prior, self.has_default_kernel) + registered_penalty(self)
+        return self.inference.training.negative_log_likelihood(prior) + penalty
 
     def posterior(  # type: ignore[override]
         self,
@@ -84,7 +152,7 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
         if isinstance(observation_noise, Tensor):
             noise = noise + observation_noise
         elif observation_noise:
-            noise = rows.unflatten(predictor.noise(rows)) * predictor.prior.scaling.y_std**2
+            noise = rows.unflatten(predictor.noise(rows, stated_too=True)) * predictor.unit**2
         posterior = Posterior(predictor, rows, noise)
         if posterior_transform is None:
             return posterior
@@ -98,8 +166,7 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
             fingerprint = _Fingerprint(self)
             if self._cache is None or self._cache[0] != fingerprint:
                 self._cache = None  # frees the old factor first
-                frozen = self.prior.frozen(self.variance_scale)
-                self._cache = fingerprint, self._new_predictor(frozen)
+                self._cache = fingerprint, self._new_predictor(self.calibrated_prior())
         return self._cache[1]
 
     def forward(self, X: Tensor) -> MultivariateNormal:
@@ -110,13 +177,6 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
                 "fit_gpytorch_mll(mll), or model.loss() in your own loop."
             )
         return self.posterior(X).distribution
-
-    def custom_fit(self, mll: MarginalLogLikelihood, **_: Any) -> MarginalLogLikelihood:
-        """BoTorch's hook: `fit_gpytorch_mll(mll)` calls `fit(model)`."""
-        from ..fitting import fit
-
-        fit(self)
-        return mll.eval()
 
     def compute_custom_loss(self, mll: MarginalLogLikelihood) -> Tensor:
         """BoTorch's hook for its own optimisers: the loss per row."""
@@ -132,10 +192,36 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
         return summary(type(self).__name__, self.data, self.prior, self._details())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_cache": None}
+        return {**super().__getstate__(), "_cache": None, "_trusted": None}
+
+    def described(self) -> str:
+        """The structure that `fit` found, in plain words."""
+        return description(self.prior, self.structure, self.columns)
+
+    def distrusted(self) -> list[str]:
+        """One sentence for each part of the data that `fit` rescaled or left out."""
+        return distrust(self.record.structure.trust, self.train_X, self.columns)
 
     def _details(self) -> dict[str, str]:
-        return {}
+        details = {"structure": self.described(), "warp": self.warp.chosen or "none"}
+        if sentences := self.distrusted():
+            details["distrusted"] = " ".join(sentences)
+        return details
+
+    @abstractmethod
+    def _shared(self) -> list[object]:
+        """The data, which is never changed in place."""
+
+    def _new_predictor(self, prior: Prior) -> Predictor:
+        latent = self.inference.predictor(prior)
+        if prior.is_linear:
+            return latent
+        # Derivatives that came later, without a value, can only update the linearised model.
+        data = self.trusted_data
+        if not len(rest := (~is_composable(data)).nonzero()):
+            return Unwarped(latent)
+        given = data.values[rest[:, 0]], data.variances[rest[:, 0]]
+        return conditioned(Unwarped(latent), data.rows(rest), *given)
 
     def _remember(self, predictor: Predictor) -> None:
         self._cache = _Fingerprint(self), predictor
@@ -158,7 +244,7 @@ class _Fingerprint:
     """Everything that a prediction depends on. Values, since `.data` edits leave no other trace."""
 
     def __init__(self, model: DerivativeModel) -> None:
-        self.objects = [model.data, *model.modules()]
+        self.objects = [model.data, model.record.structure, *model.modules()]
         self.settings = [
             value
             for module in model.modules()

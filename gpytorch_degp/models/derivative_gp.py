@@ -1,6 +1,5 @@
 """One Gaussian process for any mix of values and derivatives."""
 
-import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self
 
@@ -11,22 +10,25 @@ from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
 from gpytorch.means import ConstantMean
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from ..arrays import ArrayLike, as_points, column_names, common_device, in_column_order
 from ..dataset import Dataset
+from ..kernels.terms import Terms
 from ..kernels.warps import AsinhWarp, KumaraswamyWarp
 from ..observations import Observed, Table, copied, derivative_tables, value_table
 from ..operators import Operator, as_operators
 from ..rows import Rows, rows_for
-from ..solvers.iterative import Iterative
-from ..solvers.span import exact_solver
+from ..solvers.span import is_wide
 from .base import DerivativeModel
-from .likelihood import Likelihood
+from .hyperpriors import typical_lengthscale
+from .inference import Inference, Iterated
 from .noise import Noise
-from .predictors import Conditioned, Exact, Predictor
-from .prior import OptionalWarp, Prior, is_wide, typical_lengthscale
+from .outputs import OutputWarp, check_logarithm, logarithm_of
+from .predictors import Predictor, conditioned
+from .prior import OptionalWarp, Prior
 from .scaling import Scaling
+from .structure import RELEASE_0_1, Record, Structure
 
 SUBSET_ROWS = 3200  # from which the iterative solver takes its hyperparameters
 
@@ -52,12 +54,16 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
             order where the evidence calls for it. `"exact"` never does.
         warp: A learned map of each input. With `"auto"`, `fit` keeps an asinh warp of the
             default kernel's inputs where the evidence clearly favours one.
+        output_warp: With `"auto"`, `fit` keeps a warp of the default kernel's values, from linear
+            to logarithmic, where it predicts better. `"log"` models the logarithm of positive
+            values. Results stay in the user's units.
         normalize: `True` scales inputs to the unit cube and standardises outputs, with the chain
             rule. `"outputs"` leaves the inputs raw, and `False` both.
         solver: `"cholesky"` is exact. `"iterative"` never forms the matrix, and takes its
             hyperparameters from a subset of the points.
     """
 
+    @torch.inference_mode(False)  # parameters made in that mode could never be trained
     def __init__(
         self,
         train_X: ArrayLike,
@@ -72,12 +78,14 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         mean_module: Module | None = None,
         noise: Literal["auto", "exact"] = "auto",
         warp: Literal["auto", "asinh", "kumaraswamy"] | None = "auto",
+        output_warp: Literal["auto", "log"] | None = "auto",
         normalize: bool | Literal["outputs"] = True,
         solver: Literal["cholesky", "iterative"] = "cholesky",
     ) -> None:
         super().__init__()
         _check_choice("noise", noise, ["auto", "exact"])
         _check_choice("warp", warp, ["auto", None, "asinh", "kumaraswamy"])
+        _check_choice("output_warp", output_warp, ["auto", None, "log"])
         _check_choice("normalize", normalize, [True, "outputs", False])
         _check_choice("solver", solver, ["cholesky", "iterative"])
         self.solver, self.columns = solver, column_names(train_X)
@@ -95,26 +103,56 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         self._fantasies: list[Table] = []
         self._set_data(copied(tables, device))
 
-        self.scaling = Scaling(self.data, normalize)
-        self.likelihood = Noise(self.data, self.scaling.span, learned=noise == "auto")
+        if output_warp == "log":
+            check_logarithm(self.data, whole=True)
+        modelled = logarithm_of(self.data) if output_warp == "log" else self.data
+        self.scaling = Scaling(modelled, normalize, logarithmic=output_warp == "log")
+        self.likelihood = Noise(modelled, self.scaling.span, learned=noise == "auto")
         self.covar_module = _default_kernel(self.scaling) if covar_module is None else covar_module
         self.has_default_kernel = covar_module is None
         with torch.device(device):
             self.mean_module = ConstantMean() if mean_module is None else mean_module
         self.warp = self._new_warp(warp)
+        self.chooses_output_warp = output_warp == "auto"
+        self._add_structure()
         self.register_buffer("variance_scale", X.new_ones(()))
         self._check_modules()
 
-    @property
-    def prior(self) -> Prior:
-        modules = self.covar_module, self.mean_module, self.likelihood, self.warp, self.scaling
-        return Prior(*modules, self.has_default_kernel)
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A kernel or mean that is assigned later is treated as one given to the constructor."""
+        old = self.__dict__.get("_modules", {}).get(name)
+        super().__setattr__(name, value)
+        if name in ("covar_module", "mean_module") and old not in (None, value):
+            if name == "covar_module":
+                self.has_default_kernel = False
+                self.warp.enabled &= not self.warp.automatic
+                self.warp.automatic = False
+                self.variance_scale.fill_(1)
+                self.record.structure = Structure(trust=self.record.structure.trust)
+            self._check_modules()
 
-    @property
-    def marginal_likelihood(self) -> Likelihood:
-        if self._fantasies:
-            raise NotImplementedError("A model with batches of new data has no single loss.")
-        return Likelihood(self._loss_data)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "record" not in self._modules:  # pickled by release 0.1
+            self.chooses_output_warp, self.scaling.logarithmic = True, False
+            self._add_structure()
+            self.record.set_extra_state(RELEASE_0_1)
+            self.likelihood.follows_kernel = is_wide(self.data)
+            self.scaling.scales_outputs = bool(self.scaling.y_mean != 0 or self.scaling.y_std != 1)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if (record := f"{prefix}record._extra_state") not in state_dict and (
+            f"{prefix}warp._extra_state" in state_dict
+        ):  # saved by release 0.1, which had none of these modules
+            state_dict[record] = RELEASE_0_1
+            for name in "terms", "output_warp":
+                state_dict.update(getattr(self, name).state_dict(prefix=f"{prefix}{name}."))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def inference_on_all(self) -> Inference:
+        if self.solver == "iterative":
+            return Iterated(self.data, Inference(self._loss_data))
+        return Inference(self.data)
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -194,26 +232,33 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
             values = sampler(posterior)
         else:
             values = posterior.mean.expand(*sampler.sample_shape, *posterior.mean.shape)
-        return self._given([Table(X, listed, values, posterior.noise)])
+        # These variances are already the calibrated model's own.
+        variances = posterior.noise / self.predictor().prior.noise.stated_inflation
+        return self._given([Table(X, listed, values, variances)], measured=False)
 
-    def _given(self, tables: list[Table]) -> Self:
+    def _given(self, tables: list[Table], measured: bool = True) -> Self:
+        """With `tables` too. Unlike fantasies, `measured` ones have the faults of their sources."""
         self._check_order(max(operator.order for table in tables for operator in table.operators))
-        batched = bool(self._fantasies) or any(table.batch_shape for table in tables)
-        shared = [self.data, self._loss_data, *self._tables, *self._fantasies]
-        model = copy.deepcopy(self, {id(item): item for item in shared})
-        if batched:
-            model._fantasies += tables
-        else:
-            tables = copied(tables, self.train_X.device)
-            values = self._tables[0].followed_by(tables[0])
-            model._set_data([values, *self._tables[1:], *tables[1:]])
-        if batched or (self._cache is not None and self.predictor().updates_left > 0):
-            model._remember(_conditioned(self.predictor(), tables))
-        return model.eval()
+        model, trust = self.clone().eval(), self.record.structure.trust
+        trusted = [trust.applied(table) for table in tables] if measured and trust else tables
+        if self._fantasies or any(table.batch_shape for table in tables):
+            model._fantasies += trusted
+            model._remember(_conditioned(self.predictor(), trusted))
+            return model
+        tables = copied(tables, self.train_X.device)
+        model._set_data([self._tables[0].followed_by(tables[0]), *self._tables[1:], *tables[1:]])
+        if self.scaling.logarithmic:
+            check_logarithm(model.data, whole=False)
+        noisier = model.likelihood.admit_repeats(model.inference.data, self.scaling.span)
+        if not noisier and self._cache is not None and self.predictor().updates_left > 0:
+            model._remember(_conditioned(self.predictor(), copied(trusted, self.train_X.device)))
+        return model
 
     def _new_predictor(self, prior: Prior) -> Predictor:
-        solver = Iterative if self.solver == "iterative" else exact_solver
-        return _conditioned(Exact(prior, solver(prior.system(self.data))), self._fantasies)
+        return _conditioned(super()._new_predictor(prior), self._fantasies)
+
+    def _shared(self) -> list[object]:
+        return [self.data, self._loss_data, *self._tables, *self._fantasies]
 
     def _set_data(self, tables: list[Table]) -> None:
         self._tables, self.data = tables, Dataset.from_tables(tables)
@@ -229,6 +274,10 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
                 values.append(column[..., seen])
         return torch.cat(points, -2), torch.cat(values, -1)
 
+    def _add_structure(self) -> None:
+        self.terms = Terms(self.scaling.span / self.scaling.width)
+        self.output_warp, self.record = OutputWarp(self.scaling.span), Record()
+
     def _new_warp(self, choice: str | None) -> OptionalWarp:
         lower = self.scaling(Rows(self.scaling.lower[None])).X
         corners = torch.cat([lower, lower + self.scaling.span / self.scaling.width])
@@ -237,10 +286,12 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         automatic = choice == "auto" and self.has_default_kernel and not is_wide(self.data)
         return OptionalWarp(kind(corners), name, choice == name, automatic)
 
+    @torch.inference_mode(False)
     def _check_modules(self) -> None:
         for name, module in ("covar_module", self.covar_module), ("mean_module", self.mean_module):
             if not isinstance(module, Module) or getattr(module, "batch_shape", None):
                 raise ValueError(f"{name} is {module!r}; expected a module with no batch shape.")
+            _make_trainable(module)
             module.to(self.train_X)
         self._check_order(self.data.max_order)
         with torch.no_grad():
@@ -253,7 +304,7 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
                 )
 
     def _details(self) -> dict[str, str]:
-        return {"solver": self.solver}
+        return {**super()._details(), "solver": self.solver}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
@@ -265,13 +316,9 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
 
 
 def _conditioned(predictor: Predictor, tables: Iterable[Table]) -> Predictor:
-    prior = predictor.prior
     for X, operators, values, variances in tables:
         rows = rows_for(X, operators)
-        stated = rows.flatten(variances) / prior.scaling.y_std**2
-        noise = torch.where(stated.isnan(), predictor.noise(rows, stated_too=False), stated)
-        values = rows.flatten(prior.standardised(values, rows.value_part()))
-        predictor = Conditioned(predictor, rows, values, noise)
+        predictor = conditioned(predictor, rows, rows.flatten(values), rows.flatten(variances))
     return predictor
 
 
@@ -284,6 +331,17 @@ def _default_kernel(scaling: Scaling) -> Kernel:
         kernel = ScaleKernel(rbf, outputscale_constraint=logarithmic()).double()
         rbf.lengthscale = typical_lengthscale(scaling)
     return kernel
+
+
+def _make_trainable(root: Module) -> None:
+    """Replace any tensors that were made in inference mode, which autograd cannot use."""
+    for module in root.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.is_inference():
+                setattr(module, name, Parameter(parameter.clone(), parameter.requires_grad))
+        for name, buffer in module.named_buffers(recurse=False):
+            if buffer.is_inference():
+                setattr(module, name, buffer.clone())
 
 
 def _check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:

@@ -14,6 +14,7 @@ from scipy.spatial.distance import cdist, pdist
 from torch import Tensor
 
 from ..arrays import ArrayLike
+from ..dataset import Dataset
 
 NEARLY_DUPLICATE = 0.05  # of the mean spacing; splitting closer points makes the weights swing
 
@@ -61,6 +62,19 @@ def twin_labels(points: NDArray) -> NDArray:
         return np.zeros(len(points), int)
     tree = linkage(pdist(points), "single")
     return fcluster(tree, NEARLY_DUPLICATE * tree[:, 2].mean(), "distance")
+
+
+def twin_points(data: Dataset, span: Tensor) -> Tensor:
+    """`twin_labels` of the data's points, `(P,)`. Twins must also be close in value.
+
+    Otherwise the crowded end of an input that spans decades would count as one point.
+    """
+    is_value = data.orders == 0
+    values, heights = data.values[is_value], torch.zeros_like(data.points[:, 0])
+    if len(values) and values.max() > values.min():
+        heights[data.point[is_value]] = (values - values.min()) / (values.max() - values.min())
+    places = torch.column_stack([(data.points - data.points[0]) / span, heights])
+    return data.point.new_tensor(twin_labels(places.cpu().numpy()))
 
 
 def _with_twins_together(points: NDArray, labels: NDArray) -> NDArray:

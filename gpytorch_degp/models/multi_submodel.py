@@ -8,15 +8,14 @@ from torch import Tensor
 
 from ..arrays import ArrayLike
 from ..operators import Operator
-from ..rows import Rows
-from ..solvers.submodels import Partition, Submodels
+from ..solvers.submodels import Partition
 from .base import DerivativeModel
 from .derivative_gp import DerivativeGP
 from .ensemble import Ensemble
 from .groups import label_points
-from .likelihood import Likelihood
+from .inference import Grouped
 from .posterior import Posterior
-from .prior import Prior
+from .unwarped import Unwarped
 
 
 def _of_model(name: str) -> Any:
@@ -43,6 +42,14 @@ class MultiSubmodel(DerivativeModel):
     covar_module = _of_model("covar_module")
     mean_module = _of_model("mean_module")
     likelihood = _of_model("likelihood")
+    warp = _of_model("warp")
+    terms = _of_model("terms")
+    output_warp = _of_model("output_warp")
+    chooses_output_warp = _of_model("chooses_output_warp")
+    scaling = _of_model("scaling")
+    record = _of_model("record")
+    has_default_kernel = _of_model("has_default_kernel")
+    train_X = _of_model("train_X")
     variance_scale = _of_model("variance_scale")
     train_inputs = _of_model("train_inputs")
     train_targets = _of_model("train_targets")
@@ -56,26 +63,18 @@ class MultiSubmodel(DerivativeModel):
         if distributed and not torch.distributed.is_initialized():
             raise ValueError("distributed=True needs torch.distributed.init_process_group() first.")
         self.model = model
-        points, given = (
-            model.scaling.in_unit_cube(Rows(X)).X for X in (model.data.points, model.train_X)
-        )
+        points, given = map(model.scaling.unit_points, (model.data.points, model.train_X))
         self._partition = Partition(model.data, *label_points(points, given, groups), distributed)
-
-    @property
-    def prior(self) -> Prior:
-        return self.model.prior
 
     @property
     def partition(self) -> Partition:
         """Which rows each submodel holds, on the device that the model is on now."""
-        if (old := self._partition).data is not self.data:
-            labels = old.labels.to(self.data.points.device)
-            self._partition = Partition(self.data, labels, old.count, old.distributed)
-        return self._partition
+        return self.inference_on_all().partition
 
-    @property
-    def marginal_likelihood(self) -> Likelihood:
-        return Likelihood(self.data, self.partition)
+    def inference_on_all(self) -> Grouped:
+        made = self._partition
+        labels = made.labels.to(self.data.points.device)
+        return Grouped(self.data, labels, made.count, made.distributed)
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -93,7 +92,8 @@ class MultiSubmodel(DerivativeModel):
         """Each submodel's own posterior; the arguments are those of `posterior`."""
         rows, ensemble = self._rows(X, operators), self._ensemble()
         noise = rows.X.new_zeros(1, 1)
-        return [Posterior(ensemble.member(k), rows, noise) for k in range(self.partition.count)]
+        members = [ensemble.member(k) for k in range(self._partition.count)]
+        return [Posterior(m if m.prior.is_linear else Unwarped(m), rows, noise) for m in members]
 
     def condition_on_observations(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Not supported, as new points would change the groups and the weights."""
@@ -105,13 +105,15 @@ class MultiSubmodel(DerivativeModel):
     fantasize = get_fantasy_model = condition_on_observations
 
     def _ensemble(self) -> Ensemble:
-        ensemble = self.predictor()
+        predictor = self.predictor()
+        ensemble = getattr(predictor, "latent", predictor)
         assert isinstance(ensemble, Ensemble)
         return ensemble
 
-    def _new_predictor(self, prior: Prior) -> Ensemble:
-        return Ensemble(prior, Submodels(prior.system(self.data), self.partition))
+    def _shared(self) -> list[object]:
+        return [self._partition, *self.model._shared()]
 
     def _details(self) -> dict[str, str]:
-        sizes = self.partition.labels.bincount(minlength=self.partition.count)
-        return {"groups": f"{len(sizes)}, of {sizes.min()} to {sizes.max()} points"}
+        sizes = self._partition.labels.bincount(minlength=self._partition.count)
+        groups = f"{len(sizes)}, of {sizes.min()} to {sizes.max()} points"
+        return {**super()._details(), "groups": groups}

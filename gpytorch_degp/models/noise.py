@@ -1,6 +1,7 @@
-"""Noise on the rows that state no variance: one level for each order of derivative."""
+"""Noise on the rows: as stated, or else one learned level for each order of derivative."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,10 +10,14 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from ..dataset import Dataset
+from ..kernels.covariance import Covariance
 from ..operators import MAX_ORDER
+from ..rows import Rows, Slot
+from ..solvers.solver import System
+from ..solvers.span import is_wide
 from .scaling import Float64, value_moments
 
-ROUNDING = 1e-6  # relative; repeats that differ by less are the same result
+ROUNDING = 1e-6  # relative; numbers that differ by less are the same result
 
 
 class Noise(Float64, _GaussianLikelihoodBase):
@@ -20,6 +25,10 @@ class Noise(Float64, _GaussianLikelihoodBase):
 
     `size` is each order's root mean square (the spread, for values), in the user's output units
     along rays as long as the data's range.
+
+    Attributes:
+        follows_kernel: Whether each input's share of the slopes' noise is its share of their prior
+            variance, and not an equal one. Data that is too wide for a dense matrix needs that.
     """
 
     active: Tensor
@@ -27,45 +36,127 @@ class Noise(Float64, _GaussianLikelihoodBase):
 
     def __init__(self, data: Dataset, span: Tensor, learned: bool) -> None:
         super().__init__(noise_covar=None)
-        self.learned = learned
-        squares = (data.values / data.ray_lengths(span)).square()
-        size = mean_by_order(squares, data).sqrt()
-        size[0] = spread = value_moments(data, span)[1]
-        self.register_buffer("size", torch.where(size > ROUNDING * spread, size, spread))
-        self.register_buffer("active", self.contradicted(data, span))
-        self.log_level = torch.nn.Parameter(torch.full_like(size, math.log(0.1)))
+        self.learned, self.follows_kernel = learned, is_wide(data)
+        self.register_buffer("size", order_sizes(data, span))
+        self.register_buffer("active", torch.zeros_like(self.size, dtype=torch.bool))
+        self.log_level = torch.nn.Parameter(torch.full_like(self.size, math.log(0.1)))
+        self.admit_repeats(data, span)
 
     @property
     def levels(self) -> Tensor:
-        """Each order's standard deviation as a share of its size, `(MAX_ORDER + 1,)`."""
+        """Each order's standard deviation as a share of its size, `(..., MAX_ORDER + 1)`."""
         return self.log_level.exp() * self.active
-
-    @property
-    def variances(self) -> Tensor:
-        return (self.levels * self.size).square()
 
     @property
     def noise(self) -> Tensor:
         """The variance of the noise on values, `(1,)`, in the user's units."""
-        return self.variances[:1]
+        return (self.levels * self.size)[:1].square()
 
-    def contradicted(self, data: Dataset, span: Tensor) -> Tensor:
-        """The orders at which repeats of one measurement differ, and so must be noisy."""
-        unstated = data.variances.isnan()
-        keys = torch.cat([data.point[:, None], data.directions], -1)[unstated]
-        repeat = keys.unique(dim=0, return_inverse=True)[1]
-        values, orders = (data.values / data.ray_lengths(span))[unstated], data.orders[unstated]
-        lowest = values.scatter_reduce(0, repeat, values, "amin", include_self=False)[repeat]
-        differing = orders[values - lowest > ROUNDING * self.size[orders]]
-        if len(differing) and not self.learned:
+    @torch.no_grad()
+    def admit_repeats(self, data: Dataset, span: Tensor) -> bool:
+        """Switch noise on wherever repeats differ, at their scatter. Says if any was off."""
+        scatter = repeat_scatter(data, span, self.size)
+        new = (scatter > 0) & ~self.active
+        if new.any() and not self.learned:
             raise ValueError(
-                f'noise="exact", but data of order {int(differing[0])} has different results at '
-                'one point; expected equal results, stated variances or noise="auto".'
+                f'noise="exact", but data of order {int(new.nonzero()[0])} has different results '
+                'at one point; expected equal results, stated variances or noise="auto".'
             )
-        return differing.bincount(minlength=MAX_ORDER + 1) > 0
+        self.active |= new
+        self.log_level[new] = scatter[new].log()
+        return bool(new.any())
 
     def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> Any:
         return DiagLinearOperator(kwargs.get("noise", self.noise).expand(base_shape))
+
+
+@dataclass(frozen=True, eq=False)
+class RowNoise:
+    """A model's `Noise`, and any stated variances, as variances of standardised rows."""
+
+    module: Noise
+    span: Tensor  # (d,): the data's range
+    size: Tensor  # (MAX_ORDER + 1,): as the module's, in the units of the data
+    y_variance: Tensor  # in the same units
+    inflation: Tensor | float = 1.0  # the calibration of the learned noise
+    stated_inflation: Tensor | float = 1.0
+
+    def of_data(self, data: Dataset, covariance: Covariance) -> Tensor:
+        """`(..., N)`."""
+        lengths = data.ray_lengths(self._unit(data, covariance))
+        learned = self._learned[..., data.orders] * lengths**2
+        stated = self.stated_inflation * data.variances.nan_to_num() / self.y_variance
+        return torch.where(data.variances.isnan(), learned, stated)
+
+    def of_new(self, rows: Rows, system: System, stated_too: bool) -> Tensor:
+        """For new measurements, `(..., size)`: the learned level, or the mean over like data."""
+        data, by_order = system.data, self._learned
+        unit = self._unit(data, system.covariance)
+        by_axis = by_order[1] / unit**2
+        if stated_too:
+            noise = torch.where(data.variances.isnan(), 1, 1 / self.stated_inflation) * system.noise
+            by_order, partial = (
+                mean_by_order(noise / data.ray_lengths(unit) ** 2, data),
+                data.axes >= 0,
+            )
+            by_axis = (by_order[1] / unit**2).scatter_reduce(
+                0, data.axes[partial], noise[partial], "mean", include_self=False
+            )
+        lengths = torch.ones_like(rows.value_part())
+        order = torch.zeros_like(lengths)
+        for ray, idle in rows.slots:
+            idle = torch.zeros_like(order) if idle is None else idle
+            lengths, order = lengths * ((ray / unit).square().sum(-1) + idle), order + 1 - idle
+        result = by_order[order.long()] * lengths
+        if rows.slots:
+            result = torch.where(order == 1, rows.slots[0].ray.square() @ by_axis, result)
+        return rows.flatten(result)
+
+    def is_isotropic(self, data: Dataset, warped: bool) -> bool:
+        """Whether a point's slopes all have the same ratio of noise to signal.
+
+        Only fewer points than inputs can gain from that, so elsewhere it is not worked out.
+        """
+        if len(data.points) >= data.dim:
+            return False
+        stated = data.variances[data.orders > 0]
+        if not self.module.active[..., 1].any():
+            return not (stated > 0).any()
+        return self.module.follows_kernel and not warped and bool(stated.isnan().all())
+
+    @property
+    def _learned(self) -> Tensor:
+        return self.inflation * (self.module.levels * self.size).square() / self.y_variance
+
+    def _unit(self, data: Dataset, covariance: Covariance) -> Tensor:
+        """The steps in each input, `(d,)`, along which slopes are equally noisy."""
+        span = self.span
+        if self.module.follows_kernel and data.max_order:
+            form = covariance.radial_form(Rows(data.points[:1], (Slot(span[None, None]),)))
+            if form is not None and form.per_input:
+                steepness = form.rows.slots[0].ray.flatten()
+                return span * steepness.square().mean().sqrt() / steepness
+        return span
+
+
+def order_sizes(data: Dataset, span: Tensor) -> Tensor:
+    """Each order's root mean square, or the spread for values, `(MAX_ORDER + 1,)`."""
+    size = mean_by_order((data.values / data.ray_lengths(span)).square(), data).sqrt()
+    size[0] = spread = value_moments(data, span)[1]
+    return torch.where(size > ROUNDING * spread, size, spread)
+
+
+def repeat_scatter(data: Dataset, span: Tensor, size: Tensor) -> Tensor:
+    """How much repeats of one measurement differ, as a share of each order's `size`; or zero."""
+    unstated = data.variances.isnan()
+    repeat = data.measurements(data.point)[unstated]
+    values, orders = (data.values / data.ray_lengths(span))[unstated], data.orders[unstated]
+    means = data.values.scatter_reduce(0, repeat, values, "mean", include_self=False)
+    offsets = (values - means[repeat]) / size[orders]
+    differing = offsets.abs() > ROUNDING / 2
+    squares = 2 * offsets[differing].square()  # each of a pair lies halfway to the other
+    empty = torch.zeros_like(size)
+    return empty.scatter_reduce(0, orders[differing], squares, "mean", include_self=False).sqrt()
 
 
 def mean_by_order(entries: Tensor, data: Dataset) -> Tensor:

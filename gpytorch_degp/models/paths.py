@@ -49,7 +49,7 @@ class PosteriorPaths(SamplePath):
                 *self.sample_shape, -1
             )
             path = exact.mean(rows) + torch.einsum("...nf,...f->...n", terms, weights)
-        return exact.prior.scaling.y_mean + exact.prior.scaling.y_std * path
+        return exact.prior.restored(path)
 
     def set_ensemble_as_batch(self, ensemble_as_batch: bool) -> None:
         """BoTorch's hook for fully Bayesian models, which these are not."""
@@ -60,9 +60,15 @@ class PosteriorPaths(SamplePath):
 def _draw(model: DerivativeGP, *, sample_shape: torch.Size, **_: Any) -> PosteriorPaths:
     if model.batch_shape:
         raise NotImplementedError("Pathwise samples do not support a batch of fantasy models.")
-    exact = model.predictor()
+    if len(model.inference.data) < len(model.trusted_data):
+        raise NotImplementedError(
+            "Under an output warp, pathwise samples need a value beside each derivative. "
+            "Fit the model again, or use posterior(X).rsample()."
+        )
+    predictor = model.predictor()
+    exact = getattr(predictor, "latent", predictor)
     if not isinstance(exact, Exact):
-        exact = model._new_predictor(exact.prior)
+        exact = model.inference.predictor(exact.prior)
     assert isinstance(exact, Exact)
     return PosteriorPaths(exact, torch.Size(sample_shape))
 

@@ -50,7 +50,6 @@ class Posterior(GPyTorchPosterior):
 
     def __init__(self, predictor: Predictor, rows: Rows, noise: Tensor) -> None:
         self._predictor, self._rows, self.noise = predictor, rows, noise
-        self._scaling = predictor.prior.scaling
         self._batch = torch.broadcast_shapes(predictor.batch_shape, rows.batch_shape)
         self._is_mt, self._device, self._dtype = rows.width > 1, rows.X.device, rows.X.dtype
         self._tracked = torch.is_grad_enabled() and any(
@@ -59,22 +58,25 @@ class Posterior(GPyTorchPosterior):
 
     @_lazy
     def mean(self) -> Tensor:  # type: ignore[override]
-        mean = self._table(self._predictor.mean)
-        return self._scaling.y_std * mean + self._scaling.y_mean * self._rows.value_part()
+        predictor = self._predictor
+        return (
+            predictor.unit * self._table(predictor.mean)
+            + predictor.offset * self._rows.value_part()
+        )
 
     @_lazy
     def variance(self) -> Tensor:  # type: ignore[override]
-        return self._scaling.y_std**2 * self._table(self._predictor.variance) + self.noise
+        return self._predictor.unit**2 * self._table(self._predictor.variance) + self.noise
 
     @_lazy
     def distribution(self) -> MultivariateNormal:  # type: ignore[override]
         predictor, rows = self._predictor, self._rows
         factors = predictor.explained(rows)
         matrix = predictor.covariance(rows, rows, factors, factors)
-        matrix = self._scaling.y_std**2 * (matrix + matrix.mT) / 2
+        matrix = predictor.unit**2 * (matrix + matrix.mT) / 2
         noise = rows.flatten(self.noise)
         matrix = matrix + noise.diag_embed()
-        prior = self._scaling.y_std**2 * predictor.kernel.diagonal(rows).detach()
+        prior = predictor.unit**2 * predictor.kernel.diagonal(rows).detach()
         # Without this, GPyTorch would add an absolute jitter, which swamps small variances.
         jitter = factorise(matrix, torch.zeros_like(noise), prior, JITTER)[1] * prior
         matrix = matrix + jitter.clamp_min(torch.finfo(self._dtype).tiny).diag_embed()
@@ -86,7 +88,9 @@ class Posterior(GPyTorchPosterior):
     def quantile(self, value: Tensor) -> Tensor:
         """The marginal quantiles: `(..., n, k)` for one probability, or `(Q, ..., n, k)` for Q."""
         z = torch.special.ndtri(torch.as_tensor(value, device=self._device).double()).squeeze()
-        return self.mean + z.view(*z.shape, *[1] * self.mean.ndim) * self.variance.sqrt()
+        reach = z.view(*z.shape, *[1] * self.mean.ndim) * self.variance.sqrt()
+        with torch.set_grad_enabled(self._tracked):
+            return self._predictor.quantile(self._rows, self.mean, reach)
 
     def _table(self, fn: Callable[[Rows], Tensor]) -> Tensor:
         flat = self._predictor.in_pieces(fn, self._rows)

@@ -8,17 +8,19 @@ import torch
 from torch import Tensor
 
 from ..rows import Rows, piece_size
-from ..solvers.cholesky import cholesky, unwhiten, whiten
+from ..solvers.cholesky import cholesky, gram_factor, unwhiten, whiten
 from ..solvers.dense import Dense
 from ..solvers.solver import Factors, Solver
-from .noise import mean_by_order
-from .prior import Prior, trend_factor
+from .prior import Prior
 
 MAX_UPDATES = 50  # past this, a chain of updates costs more than a new factor
 
 
 class Predictor(ABC):
-    """Subclasses give the mean, and the part of the prior covariance that the data explains."""
+    """Subclasses give the mean, and the part of the prior covariance that the data explains.
+
+    In the user's units, a value is `offset` + `unit` × its own.
+    """
 
     batch_shape = torch.Size()
     requires_grad = False
@@ -27,6 +29,7 @@ class Predictor(ABC):
     def __init__(self, prior: Prior, solver: Solver) -> None:
         self.prior, self.solver, self.data = prior, solver, solver.system.data
         self.kernel = solver.system.covariance
+        self.offset, self.unit = prior.scaling.y_mean, prior.scaling.y_std
 
     @abstractmethod
     def mean(self, rows: Rows) -> Tensor:
@@ -49,6 +52,14 @@ class Predictor(ABC):
             matrix = matrix - torch.einsum("...ir,...jr->...ij", left, right)
         return matrix
 
+    def noise(self, rows: Rows, stated_too: bool) -> Tensor:
+        """The variance of new measurements, `(..., size)`: as learned, or as like data has."""
+        return self.prior.noise.of_new(rows, self.solver.system, stated_too)
+
+    def quantile(self, rows: Rows, mean: Tensor, reach: Tensor) -> Tensor:
+        """The quantile that a normal would have at `mean` + `reach`, in the user's units."""
+        return mean + reach
+
     def in_pieces(self, fn: Callable[[Rows], Tensor], rows: Rows) -> Tensor:
         """`fn`, which gives one number per row, with bounded working memory."""
         whole = rows if self.batch_shape else rows.unbatched()
@@ -61,30 +72,6 @@ class Predictor(ABC):
             result[..., start : start + piece.size] = part
             start += piece.size
         return result if self.batch_shape else result.view(*rows.batch_shape, rows.size)
-
-    def noise(self, rows: Rows, stated_too: bool = True) -> Tensor:
-        """The noise variance of new measurements, `(..., size)`.
-
-        It is the mean over data of the same kind, or only the learned level.
-        """
-        data, unit = self.data, self.prior.noise_unit(self.data)
-        by_order, noise = self.prior.learned_noise, self.solver.system.noise
-        if stated_too:
-            by_order = mean_by_order(noise / data.ray_lengths(unit) ** 2, data)
-        by_axis = by_order[1] / unit**2
-        if stated_too and data.max_order:
-            partial = (data.orders == 1) & (data.directions[:, 0] < data.dim)
-            axes = data.directions[partial, 0]
-            by_axis = by_axis.scatter_reduce(0, axes, noise[partial], "mean", include_self=False)
-        lengths = torch.ones_like(rows.value_part())
-        order = torch.zeros_like(lengths)
-        for ray, idle in rows.slots:
-            idle = torch.zeros_like(order) if idle is None else idle
-            lengths, order = lengths * ((ray / unit).square().sum(-1) + idle), order + 1 - idle
-        result = by_order[order.long()] * lengths
-        if rows.slots:
-            result = torch.where(order == 1, rows.slots[0].ray.square() @ by_axis, result)
-        return rows.flatten(result)
 
 
 class Exact(Predictor):
@@ -131,7 +118,7 @@ class FittedTrend:
         solved = solver.solve(vectors)
         self.prior, self.size = prior, len(vectors) - 1
         self.basis, self.solved_basis = vectors[1:], solved[1:]
-        self.factor = trend_factor(self.basis @ self.solved_basis.mT)
+        self.factor = gram_factor(self.basis @ self.solved_basis.mT)
         projection = vectors[:1] @ self.solved_basis.mT
         self.coefficients = unwhiten(whiten(projection, self.factor), self.factor)[0]
         self.residual = vectors[0] - self.coefficients @ self.basis
@@ -152,6 +139,7 @@ class Conditioned(Predictor):
     def __init__(self, base: Predictor, rows: Rows, values: Tensor, noise: Tensor) -> None:
         super().__init__(base.prior, base.solver)
         self.base, self.rows, self.updates_left = base, rows, base.updates_left - 1
+        self.kernel, self.offset, self.unit = base.kernel, base.offset, base.unit
         self.batch_shape = torch.broadcast_shapes(
             base.batch_shape, rows.batch_shape, values.shape[:-1]
         )
@@ -168,6 +156,9 @@ class Conditioned(Predictor):
             surprise = (values.nan_to_num() - base.mean(rows)) * self.seen
             self.surprise = whiten(surprise[..., None, :], self.factor)[..., 0, :]
 
+    def noise(self, rows: Rows, stated_too: bool) -> Tensor:
+        return self.base.noise(rows, stated_too)
+
     def mean(self, rows: Rows) -> Tensor:
         gain = self.explained(rows)[-1][0]
         return self.base.mean(rows) + torch.einsum("...ir,...r->...i", gain, self.surprise)
@@ -177,3 +168,11 @@ class Conditioned(Predictor):
         cross = self.base.covariance(rows, self.rows, factors, self.of_rows)
         gain = whiten(cross * self.seen[..., None, :], self.factor)
         return [*factors, (gain, gain)]
+
+
+def conditioned(predictor: Predictor, rows: Rows, values: Tensor, variances: Tensor) -> Predictor:
+    """`predictor` given `values` in the user's units, `(..., size)`, and NaN where unstated."""
+    stated = variances * predictor.prior.noise.stated_inflation / predictor.unit**2
+    noise = torch.where(stated.isnan(), predictor.noise(rows, stated_too=False), stated)
+    values = (values - predictor.offset * rows.flatten(rows.value_part())) / predictor.unit
+    return Conditioned(predictor, rows, values, noise)

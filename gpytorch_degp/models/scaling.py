@@ -20,16 +20,20 @@ class Float64(torch.nn.Module):
 
 
 class Scaling(torch.nn.Module):
-    """x → (x − lower)/span and y → (y − y_mean)/y_std, where `normalize` asks for each."""
+    """x → (x − lower)/span and y → (y − y_mean)/y_std, where `normalize` asks for each.
+
+    If `logarithmic`, y is the logarithm of the user's f.
+    """
 
     lower: Tensor
     span: Tensor
     y_mean: Tensor
     y_std: Tensor
 
-    def __init__(self, data: Dataset, normalize: bool | str) -> None:
+    def __init__(self, data: Dataset, normalize: bool | str, logarithmic: bool) -> None:
         super().__init__()
-        self.scales_inputs = normalize is True
+        self.logarithmic = logarithmic
+        self.scales_inputs, self.scales_outputs = normalize is True, bool(normalize)
         lower, span = _input_range(data)
         mean, spread = value_moments(data, span)
         self.register_buffer("lower", lower)
@@ -42,8 +46,24 @@ class Scaling(torch.nn.Module):
         """One unit of each of the kernel's inputs, in the user's units."""
         return self.span if self.scales_inputs else torch.ones_like(self.span)
 
+    def unit_points(self, X: Tensor) -> Tensor:
+        return (X - self.lower) / self.span
+
     def in_unit_cube(self, rows: Rows) -> Rows:
-        return rows.mapped((rows.X - self.lower) / self.span, lambda ray: ray / self.span)
+        return rows.mapped(self.unit_points(rows.X), lambda ray: ray / self.span)
+
+    def standardised(self, values: Tensor, value_part: Tensor | float) -> Tensor:
+        """Results in the kernel's units. `value_part` is 1 for a value and 0 for a derivative."""
+        return (values - self.y_mean * value_part) / self.y_std
+
+    def restored(self, values: Tensor, value_part: Tensor | float) -> Tensor:
+        """The inverse of `standardised`."""
+        return self.y_std * values + self.y_mean * value_part
+
+    @property
+    def y_variance(self) -> Tensor:
+        """A standardised variance of 1, in the user's units."""
+        return self.y_std**2
 
     def forward(self, rows: Rows) -> Rows:
         """`rows` on the kernel's inputs. The chain rule is in their rays."""
@@ -71,11 +91,10 @@ def _input_range(data: Dataset) -> tuple[Tensor, Tensor]:
     points = data.points if len(data) else data.points.new_zeros(1, data.dim)
     lower, upper = points.aminmax(dim=0)
     varies = upper - lower > 4 * torch.finfo(lower.dtype).eps * lower.abs()
-    steepest = torch.zeros_like(lower)
-    if data.max_order:
-        axis = data.directions[:, 0]
-        partial = (data.orders == 1) & (axis < data.dim)
-        steepest.scatter_reduce_(0, axis[partial], data.values[partial].abs(), "amax")
+    partial = data.axes >= 0
+    steepest = torch.zeros_like(lower).scatter_reduce(
+        0, data.axes[partial], data.values[partial].abs(), "amax"
+    )
     reach = _moments(data.values[data.orders == 0])[1] / steepest
     reach = torch.where(reach.isfinite() & (reach > 0), reach, 1)
     return lower, torch.where(varies, upper - lower, reach)

@@ -6,6 +6,7 @@ from torch import Tensor
 from ..dataset import Dataset
 from ..kernels.lengthscales import lengthscales_in
 from ..rows import Rows
+from .description import noun
 from .prior import Prior
 
 MAX_NUMBERS = 20
@@ -15,9 +16,8 @@ MAX_NUMBERS = 20
 def summary(name: str, data: Dataset, prior: Prior, details: dict[str, str]) -> str:
     orders = data.orders.unique().tolist()
     lines = {
-        "observations": ", ".join(f"{(data.orders == p).sum()} {_noun(p)}" for p in orders),
-        "noise": ", ".join(f"{_noun(p)} {_noise(data, prior, p)}" for p in orders),
-        "warp": prior.warp.chosen or "none",
+        "observations": ", ".join(f"{(data.orders == p).sum()} {noun(p)}" for p in orders),
+        "noise": ", ".join(f"{noun(p)} {_noise(data, prior, p)}" for p in orders),
         "lengthscales": "; ".join(_lengthscales(data, prior)),
         **details,
     }
@@ -25,13 +25,9 @@ def summary(name: str, data: Dataset, prior: Prior, details: dict[str, str]) -> 
     return f"{name}: {len(data.points)} points, {data.dim} inputs{body}"
 
 
-def _noun(order: int) -> str:
-    return f"derivatives of order {order}" if order else "values"
-
-
 def _noise(data: Dataset, prior: Prior, order: int) -> str:
     unstated = data.variances[data.orders == order].isnan()
-    level = float(prior.noise.levels[order])
+    level = float(prior.noise.module.levels[order])
     learned = f"{100 * level:.3g}% of their size" if level else "exact"
     if unstated.all():
         return learned

@@ -8,8 +8,7 @@ from torch import Tensor
 from ..calculus import apply, chain_rule
 from ..kernels.combinations import Mapped, Product
 from ..kernels.covariance import Covariance
-from ..kernels.radial import Radial
-from ..kernels.translate import rbf_profile
+from ..kernels.radial import Radial, rbf_profile
 from ..rows import Rows, Slot
 from ..solvers.cholesky import NUGGET, factorise, unwhiten, whiten
 from ..solvers.submodels import Partition

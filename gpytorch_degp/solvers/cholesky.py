@@ -54,6 +54,12 @@ def cholesky(K: Tensor, noise: Tensor, prior: Tensor) -> Tensor:
     return torch.linalg.cholesky_ex((K + padding(noise, prior, nugget).diag_embed()).mT).L
 
 
+def gram_factor(gram: Tensor) -> Tensor:
+    """The Cholesky factor of a matrix such as HᵀK⁻¹H, `(..., p, p)`, which may be singular."""
+    diagonal = gram.diagonal(dim1=-2, dim2=-1).clone()
+    return cholesky(gram, torch.zeros_like(diagonal), diagonal)
+
+
 def whiten(B: Tensor, L: Tensor) -> Tensor:
     """BL⁻ᵀ."""
     return solve_triangular(L, B.mT, upper=False).mT

@@ -26,6 +26,7 @@ from .cholesky import (
 from .solver import Evidence, Factors, Solver, System, require_memory
 
 CPU_TILE, GPU_TILE = 768, 8192  # rows; a tile's temporaries should stay in the cache
+CPU_BATCHED, GPU_BATCHED = 300, 2000  # rows; past these, one matrix keeps the device busy
 
 
 class Dense(Solver):
@@ -37,11 +38,12 @@ class Dense(Solver):
 
     def evidence(self, B: Tensor) -> Evidence:
         system, data = self.system, self.system.data
-        if len(data) > tile_size(B.device):
+        if len(data) > tile_size(B.device) and system.noise.ndim == 1:
             logdet, gram = _TiledTerms.apply(system, system.noise, B, *system.parameters)
             return Evidence(logdet, gram, len(data))
-        K = torch.cat([system.covariance.cross(rows, data.blocks) for rows in data.blocks])
-        return Evidence(*gaussian_terms(K, system.noise, K.diagonal().clone(), B), len(data))
+        K = torch.cat([system.covariance.cross(rows, data.blocks) for rows in data.blocks], -2)
+        prior, B = K.diagonal(dim1=-2, dim2=-1).clone(), B.expand(*K.shape[:-2], -1, -1)
+        return Evidence(*gaussian_terms(K, system.noise, prior, B), len(data))
 
     def solve(self, B: Tensor) -> Tensor:
         return unwhiten(whiten(B, self._factor), self._factor)
@@ -57,6 +59,10 @@ class Dense(Solver):
 
 def tile_size(device: torch.device) -> int:
     return CPU_TILE if device.type == "cpu" else GPU_TILE
+
+
+def largest_batched(device: torch.device) -> int:
+    return CPU_BATCHED if device.type == "cpu" else GPU_BATCHED
 
 
 def upper_tiles(system: System) -> Iterator[tuple[Rows, Rows, slice, slice]]:

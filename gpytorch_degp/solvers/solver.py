@@ -1,5 +1,6 @@
 """The interface that every solver implements. Vectors lie along the last dimension."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,8 +9,10 @@ import psutil
 import torch
 from torch import Tensor
 
-from ..dataset import Dataset
+from ..dataset import Dataset, pad_by
 from ..kernels.covariance import Covariance
+from ..rows import piece_size
+from .cholesky import gram_factor, unwhiten, whiten
 
 Factors = list[tuple[Tensor, Tensor]]
 """Pairs (left, right), each `(..., m, r)`, that stand for the matrix Σ left·rightᵀ."""
@@ -21,7 +24,7 @@ class System:
 
     covariance: Covariance
     data: Dataset
-    noise: Tensor  # (N,)
+    noise: Tensor  # (N,), or (batch, N) for a batch of hyperparameters
     parameters: tuple[Tensor, ...]  # those of `covariance` that need gradients
     isotropic: bool  # whether a point's slopes all have the same ratio of noise to signal
 
@@ -29,9 +32,30 @@ class System:
 class Evidence(NamedTuple):
     """The parts of a Gaussian log likelihood, for vectors B, `(c, N)`."""
 
-    logdet: Tensor  # log|K|
-    gram: Tensor  # BK⁻¹Bᵀ, (c, c)
+    logdet: Tensor  # log|K|, (...)
+    gram: Tensor  # BK⁻¹Bᵀ, (..., c, c)
     count: float  # type: ignore[assignment]  # N
+
+    def least_squares(self) -> tuple[Tensor, Tensor]:
+        """The first vector's fit by the others: rᵀK⁻¹r for what is left, and the coefficients."""
+        gram = self.gram
+        if gram.shape[-1] <= 2:  # no factor is needed, and a search's time is mostly overhead
+            coefficients = gram[..., 0, 1:] / gram.diagonal(dim1=-2, dim2=-1)[..., 1:]
+        else:
+            factor = gram_factor(gram[..., 1:, 1:])
+            coefficients = unwhiten(whiten(gram[..., :1, 1:], factor), factor)[..., 0, :]
+        return gram[..., 0, 0] - (coefficients * gram[..., 0, 1:]).sum(-1), coefficients
+
+    def negative_log_likelihood(self) -> Tensor:
+        return (self.logdet + self.least_squares()[0] + self.count * math.log(2 * math.pi)) / 2
+
+
+class HeldOut(NamedTuple):
+    """Each row, predicted without the rows of its fold. All are `(N,)`; NaN is not worked out."""
+
+    errors: Tensor  # observed less predicted
+    variances: Tensor  # of the errors, noise included
+    misfits: Tensor  # their sum over a fold is the part of rᵀK⁻¹r that goes with it
 
 
 class Solver(ABC):
@@ -51,6 +75,54 @@ class Solver(ABC):
     def explained(self, B: Tensor) -> Factors:
         """BK⁻¹Bᵀ: the part of a prior covariance that the data accounts for."""
         return [(B, self.solve(B))]
+
+    def held_out(self, vectors: Tensor, folds: Tensor) -> HeldOut:
+        """For a fold b and Z = K⁻¹, the errors are Z_bb⁻¹(Zr)_b, with covariance Z_bb⁻¹.
+
+        Args:
+            vectors: r, and then the terms of a trend that each fold fits again, `(1 + p, N)`.
+            folds: A label for each row, `(N,)`; −1 for rows that are never held out.
+        """
+        solved = self._solved_by_row(vectors)
+        factor = gram_factor(vectors[1:] @ solved[1:].mT)
+        trend = whiten(solved[1:].mT, factor)  # Z loses this times its transpose
+        weights = solved[0] - trend @ (vectors[0] @ trend)
+        result = HeldOut(*torch.full_like(vectors[0], torch.nan).repeat(3, 1))
+        for cells in _fold_tables(folds):
+            real, index = cells >= 0, cells.clamp_min(0)
+            block = self._inverse_blocks(index) - trend[index] @ trend[index].mT
+            block = block * real[:, None] * real[..., None] + (~real).diag_embed()
+            covariance = torch.linalg.inv_ex(block).inverse
+            errors = (covariance @ (weights[index] * real)[..., None])[..., 0]
+            variances = covariance.diagonal(dim1=-2, dim2=-1).abs()
+            for whole, part in zip(
+                result, (errors, variances, errors * weights[index]), strict=True
+            ):
+                whole[cells[real]] = part[real]
+        return result
+
+    def _solved_by_row(self, B: Tensor) -> Tensor:
+        """`solve`, with each entry from the model that predicts that row."""
+        return self.solve(B)
+
+    def _inverse_blocks(self, index: Tensor) -> Tensor:
+        """K⁻¹ among the rows on each line of `index`, `(b, k)` → `(b, k, k)`."""
+        unit = self.system.noise.new_zeros(index.numel(), len(self.system.data))
+        factors = self.explained(unit.scatter_(1, index.reshape(-1, 1), 1))
+        tables = [[side.unflatten(0, index.shape) for side in pair] for pair in factors]
+        return torch.stack([left @ right.mT for left, right in tables]).sum(0)
+
+
+def _fold_tables(folds: Tensor) -> list[Tensor]:
+    """Row numbers, one fold per line and padded with −1, in pieces of folds of a similar size."""
+    rows = (folds >= 0).nonzero()[:, 0]
+    rows = rows[folds[rows].argsort(stable=True)]
+    doublings = folds[rows].bincount()[folds[rows]].log2().long()
+    tables = [
+        pad_by(folds[part], part) for part in (rows[doublings == k] for k in doublings.unique())
+    ]
+    most = piece_size(len(folds), folds.device)
+    return [piece for table in tables for piece in table.split(max(1, most // table.shape[1]))]
 
 
 def require_memory(entries: float, data: Dataset) -> None:

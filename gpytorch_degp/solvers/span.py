@@ -1,19 +1,31 @@
 """The exact solver for full gradients at fewer points than there are inputs."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..dataset import NO_RAY
+from ..dataset import NO_RAY, Dataset
 from ..kernels.covariance import RadialForm
 from ..kernels.radial import Radial, profile_derivatives, squared_distances
 from ..operators import Partial, gradient
 from ..rows import Rows, Slot, rows_for
-from .cholesky import NUGGET, cholesky, factorise, gaussian_terms, log_determinant, unwhiten, whiten
+from .cholesky import (
+    NUGGET,
+    cholesky,
+    factorise,
+    gaussian_terms,
+    gram_factor,
+    log_determinant,
+    unwhiten,
+    whiten,
+)
 from .dense import Dense
-from .solver import Evidence, Solver, System, require_memory
+from .solver import Evidence, HeldOut, Solver, System, require_memory
+
+WIDE_ROWS = 3000  # past this, a search cannot afford the dense matrix
 
 
 class _Parts(NamedTuple):
@@ -35,6 +47,8 @@ class Span(Solver):
         data = system.data
         n, d = data.points.shape
         if not (0 < n < d and len(data) == n * (d + 1) and data.max_order == 1):
+            return False
+        if system.noise.ndim > 1:  # a batch is small, and so dense
             return False
         layout = torch.arange(NO_RAY, d, device=data.points.device).repeat(n)
         complete = system.isotropic and torch.equal(data.directions[:, 0], layout)
@@ -61,6 +75,31 @@ class Span(Solver):
         slopes = outside + (inside[..., 1:] - outside @ parts.basis) @ parts.basis.mT
         return torch.cat([inside[..., :1], slopes / parts.slopes], -1).flatten(1)
 
+    def held_out(self, vectors: Tensor, folds: Tensor) -> HeldOut:
+        """For wide data, the values alone, each by a solver without its fold's points."""
+        system, data = self.system, self.system.data
+        if not is_wide(data):
+            return Dense(system).held_out(vectors, folds)
+        result = HeldOut(*torch.full_like(vectors[0], torch.nan).repeat(3, 1))
+        for row in ((data.orders == 0) & (folds >= 0)).nonzero()[:, 0]:
+            rest = ~torch.isin(data.point, data.point[folds == folds[row]])
+            if rest.any():
+                result.errors[row], result.variances[row] = self._kriged(vectors, row, rest)
+        return result._replace(misfits=result.errors.square() / result.variances)
+
+    def _kriged(self, vectors: Tensor, row: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The error and its variance of one value, given the rows in `mask` and a free trend."""
+        system, data = self.system, self.system.data
+        rest, point = data.select(mask), Rows(data.points[data.point[row], None])
+        solver = exact_solver(replace(system, data=rest, noise=system.noise[mask]))
+        B = torch.cat([system.covariance.cross(point, rest.blocks), vectors[:, mask]])
+        gram = B @ solver.solve(B).mT
+        gaps, factor = vectors[:, row] - gram[0, 1:], gram_factor(gram[2:, 2:])
+        white = whiten(torch.stack([gaps[1:], gram[1, 2:]]), factor)
+        prior = system.covariance.diagonal(point)[0]
+        variance = (prior - gram[0, 0]).clamp_min(NUGGET * prior) + white[0] @ white[0]
+        return gaps[0] - white[0] @ white[1], variance + system.noise[row]
+
     @cached_property
     @torch.no_grad()
     def _factors(self) -> tuple[_Parts, Tensor]:
@@ -83,6 +122,11 @@ class Span(Solver):
         C = -profile_derivatives(form.profile, squared_distances(z, z), 1)[1]
         outside = cholesky(C, slope_noise, C.diagonal().clone())
         return _Parts(slopes, basis, (K, noise, K.diagonal().clone()), outside)
+
+
+def is_wide(data: Dataset) -> bool:
+    """Whether only the span solver is practical, so that defaults must keep to its structure."""
+    return len(data.points) < data.dim and len(data) > WIDE_ROWS
 
 
 def exact_solver(system: System) -> Solver:

@@ -19,7 +19,7 @@ from .cholesky import (
     whiten,
 )
 from .ranks import own_share, sum_over_ranks
-from .solver import Evidence, Solver, System, require_memory
+from .solver import Evidence, HeldOut, Solver, System, require_memory
 
 
 class Partition:
@@ -95,6 +95,39 @@ class Submodels(Solver):
         """Σₖ wₖ BKₖ⁻¹ for B `(c, N)` and weights `(c, M)`; zero at rows that a submodel lacks."""
         own = partial(self._own_blend, *self._factors[:3])
         return sum_over_ranks(own, (B, weights), (), self.partition.distributed)
+
+    def held_out(self, vectors: Tensor, folds: Tensor) -> HeldOut:
+        """Each row by its own point's submodel, with the trend that all the data gives."""
+        evidence = Evidence(vectors.new_zeros(()), vectors @ self.solve(vectors).mT, 0)
+        residual = vectors[0] - evidence.least_squares()[1] @ vectors[1:]
+        within_groups = folds * self.partition.count + self._row_groups
+        return super().held_out(residual[None], torch.where(folds < 0, -1, within_groups))
+
+    def _solved_by_row(self, B: Tensor) -> Tensor:
+        identity = torch.eye(self.partition.count, dtype=B.dtype, device=B.device)
+        each = [self.blend(b.expand(len(identity), -1), identity) for b in B]
+        return torch.cat([solved.gather(0, self._row_groups[None]) for solved in each])
+
+    def _inverse_blocks(self, index: Tensor) -> Tensor:
+        own = partial(self._own_inverse_blocks, index)
+        return sum_over_ranks(own, (), (), self.partition.distributed)
+
+    def _own_inverse_blocks(self, index: Tensor) -> Tensor:
+        partition, (L, coupling, S, _) = self.partition, self._factors
+        groups = self._row_groups[index[:, 0]]
+        white = whiten((index.flatten()[:, None] == partition.values).to(L), L)
+        white = white.unflatten(0, index.shape)
+        blocks = white @ white.mT * self._owned[groups, None, None]
+        for k in torch.isin(partition.groups, groups).nonzero()[:, 0].tolist():
+            mine = groups == partition.groups[k]
+            rest = (index[mine, :, None] == partition.cells[k]).to(L) - white[mine] @ coupling[k].mT
+            rest = whiten(rest.flatten(0, 1), S[k]).reshape(rest.shape)
+            blocks[mine] += rest @ rest.mT
+        return blocks
+
+    @property
+    def _row_groups(self) -> Tensor:
+        return self.partition.labels[self.system.data.point]
 
     @property
     def padding(self) -> Tensor:

@@ -6,7 +6,7 @@ from gpytorch.kernels import RBFKernel, ScaleKernel
 
 from gpytorch_degp import DerivativeGP
 
-from ..helpers import KINDS, build, fitted, moments, normal, quiet_fit, rmse, sample, uniform
+from ..helpers import KINDS, build, close, fitted, moments, normal, quiet_fit, rmse, sample, uniform
 
 X, Y, G = sample(20, 3)
 
@@ -83,8 +83,9 @@ def test_a_named_warp_is_learned(warp):
 
 def test_calibration_widens_intervals_and_keeps_the_mean():
     calibrated, raw = DerivativeGP(X, Y, grad=G), DerivativeGP(X, Y, grad=G)
-    scale = quiet_fit(calibrated).variance_scale
-    assert quiet_fit(raw, calibrate=False).variance_scale == 1 < scale
+    # With more structure, this function's variances would be down at their rounding error.
+    scale = quiet_fit(calibrated, consider=()).variance_scale
+    assert quiet_fit(raw, consider=(), calibrate=False).variance_scale == 1 < scale
     test, truth, _ = sample(500, 3, seed=1)
     (mean, std), (raw_mean, raw_std) = moments(calibrated, test)[..., 0], moments(raw, test)[..., 0]
     assert ((mean - raw_mean).abs() < 0.05 * raw_std).all()
@@ -103,3 +104,14 @@ def test_forces_passed_as_gradients_stop_the_fit(kind):
 def test_the_sign_check_can_be_declined_and_passes_poor_gradients():
     assert quiet_fit(DerivativeGP(X, Y, grad=-G, warp=None), check_sign=False).evaluations
     assert 1 in quiet_fit(DerivativeGP(X, Y, grad=0.8 * G + 0.3 * normal(20, 3))).noise
+
+
+def test_calibration_keeps_the_mean_with_stated_variances_too():
+    slopes, test = G + 0.1 * normal(20, 3), uniform(50, 3, seed=1)
+    calibrated, raw = (DerivativeGP(X, Y, 1e-4, grad=slopes, grad_var=0.01) for _ in range(2))
+    scale = quiet_fit(calibrated, calibrate=True).variance_scale
+    assert quiet_fit(raw).variance_scale == 1 < scale
+    close(calibrated.posterior(test).mean, raw.posterior(test).mean, atol=1e-7)
+    close(calibrated.posterior(test).variance, scale * raw.posterior(test).variance, rtol=1e-5)
+    noisy = calibrated.posterior(test, observation_noise=True).variance
+    close(noisy, calibrated.posterior(test).variance + 1e-4)

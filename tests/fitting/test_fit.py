@@ -1,24 +1,47 @@
 """The search for hyperparameters."""
 
+import copy
+import math
 import random
 
 import numpy as np
 import pytest
 import torch
-from gpytorch.kernels import RBFKernel, ScaleKernel
+from botorch.utils.constraints import LogTransformedInterval
+from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
 from gpytorch.priors import LogNormalPrior
 
-from gpytorch_degp import DerivativeGP, fit
-from gpytorch_degp.fitting import stages
+from gpytorch_degp import DerivativeGP, DistrustWarning, fit
 from gpytorch_degp.fitting.objective import Objective
+from gpytorch_degp.fitting.problem import opened
+from gpytorch_degp.fitting.starts import with_terms
+from gpytorch_degp.kernels.terms import Form
+from gpytorch_degp.models import inference
+from gpytorch_degp.models.trust import Trust
 
-from ..helpers import KINDS, build, close, fitted, moments, quiet_fit, rmse, sample, scaled
+from ..helpers import (
+    KINDS,
+    build,
+    close,
+    fitted,
+    moments,
+    normal,
+    quiet_fit,
+    rmse,
+    sample,
+    scaled,
+    tensor,
+)
 
 X, Y, G = sample(8, 2)
 
 
 def plain(kind="full", **options):
-    return build(kind, X, Y, grad=G, warp=None, noise="exact", **options)
+    return build(kind, X, Y, grad=G, warp=None, output_warp=None, noise="exact", **options)
+
+
+def plain_fit(model, *args, **options):
+    return quiet_fit(model, *args, consider=(), **options)
 
 
 @KINDS
@@ -50,7 +73,7 @@ def test_the_report_gives_the_models_loss_at_a_minimum(kind):
     "method", ["differential_evolution", "BFGS", "SLSQP", "TNC", "Nelder-Mead", "Powell", "COBYQA"]
 )
 def test_every_method_finds_the_same_optimum(method):
-    assert abs(quiet_fit(plain(), method, starts=1).loss - quiet_fit(plain()).loss) < 0.05
+    assert abs(plain_fit(plain(), method, starts=1).loss - plain_fit(plain()).loss) < 0.05
 
 
 @KINDS
@@ -61,7 +84,7 @@ def test_an_adam_loop_on_the_loss_approaches_the_fit(kind):
         optimiser.zero_grad()
         model.loss().backward()
         optimiser.step()
-    assert model.loss() < quiet_fit(plain(kind)).loss + 0.5
+    assert model.loss() < plain_fit(plain(kind)).loss + 0.5
 
 
 def test_frozen_parameters_and_priors_are_respected():
@@ -86,8 +109,8 @@ def test_starting_from_an_earlier_model_saves_work(kind):
 def test_choosing_on_a_cheap_likelihood_keeps_the_accuracy(monkeypatch):
     data, test = sample(40, 4), sample(300, 4, seed=1)[:2]
     direct = fitted("full", *data[:2], grad=data[2])
-    monkeypatch.setattr(stages, "CHEAP_ROWS", 100)
-    monkeypatch.setattr(stages, "GROUP_ROWS", 40)
+    monkeypatch.setattr(inference, "CHEAP_ROWS", 100)
+    monkeypatch.setattr(inference, "GROUP_ROWS", 40)
     assert rmse(fitted("full", *data[:2], grad=data[2]), *test) < 1.5 * rmse(direct, *test)
 
 
@@ -95,22 +118,22 @@ def test_choosing_on_a_cheap_likelihood_keeps_the_accuracy(monkeypatch):
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, RuntimeError])
 def test_a_fit_that_is_cut_short_keeps_the_best_parameters(kind, failure, monkeypatch):
     model, scores, evaluate = plain(kind), [], Objective.__call__
+    before, state = model.loss(), copy.deepcopy(model.state_dict())
 
-    def failing(self, theta, gradient=True):
+    def failing(self, theta, members, gradient=True):
+        assert all(value.equal(state[name]) for name, value in model.state_dict().items())
         if len(scores) == 12:
-            self.coordinates.write(theta + 3)
             raise failure
-        result = evaluate(self, theta, gradient)
-        scores.append(result[0])
+        result = evaluate(self, theta, members, gradient)
+        scores.append(result[0].min())
         return result
 
-    before = model.loss()
     monkeypatch.setattr(Objective, "__call__", failing)
     with pytest.raises(failure):
         quiet_fit(model)
     assert model.loss() < before and moments(model, X).isfinite().all()
     if kind == "full":  # the ensemble's first scores are of a stand-in for its loss
-        close(model.loss(), min(scores), atol=1e-4)
+        close(model.loss(), min(scores) + 24 * math.log(2 * math.pi) / 2, atol=1e-4)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -122,6 +145,84 @@ def test_fits_where_gradients_are_off(mode):
 
 @pytest.mark.parametrize("progress", [True, False])
 def test_progress_is_shown_only_if_wanted(progress, monkeypatch, capsys):
-    monkeypatch.setattr("gpytorch_degp.fitting.PROGRESS_DELAY", 0)
+    monkeypatch.setattr("gpytorch_degp.fitting.problem.PROGRESS_DELAY", 0)
     fit(DerivativeGP(X, Y), progress=progress)
     assert ("losses" in capsys.readouterr().err) == progress
+
+
+def test_a_model_can_be_built_and_fitted_in_inference_mode():
+    with torch.inference_mode():
+        models = plain(), plain(covar_module=ScaleKernel(RBFKernel()))
+        reports = list(map(quiet_fit, models))
+        assert moments(models[1], X).isfinite().all()
+    assert reports == [quiet_fit(plain()), quiet_fit(plain(covar_module=ScaleKernel(RBFKernel())))]
+
+
+def test_frozen_noise_and_warps_stay():
+    points, values, slopes = sample(20, 2, f=lambda X: (X[:, 0] + 0.05).log() * (1 + X[:, 1]))
+    model = DerivativeGP(points, values, grad=slopes + 0.1 * normal(20, 2))
+    first = quiet_fit(model)
+    assert first.noise and first.warp
+    frozen = [*model.likelihood.parameters(), *model.warp.parameters()]
+    before = [parameter.requires_grad_(False).clone() for parameter in frozen]
+    second = quiet_fit(model)
+    assert (second.noise, second.warp) == (first.noise, first.warp)
+    assert all(map(torch.equal, frozen, before)) and second.loss < first.loss + 1
+
+
+def test_bounds_that_are_left_to_the_optimiser_hold():
+    kernel = RBFKernel(lengthscale_constraint=LogTransformedInterval(0.01, 0.3, initial_value=0.1))
+    quiet_fit(plain(covar_module=ScaleKernel(kernel)))
+    close(kernel.lengthscale, [[0.3]], atol=1e-6)
+
+
+@KINDS
+def test_priors_on_the_model_and_on_its_likelihood_are_in_the_loss(kind):
+    model = build(kind, X.repeat(2, 1), torch.cat([Y, Y + 0.01]), grad=G.repeat(2, 1))
+    before = model.loss()
+    priors = LogNormalPrior(np.log(7), 1e-2), LogNormalPrior(np.log(0.04), 1e-2)
+    model.register_prior("scale", priors[0], lambda m: m.covar_module.outputscale)
+    model.likelihood.register_prior("noise_prior", priors[1], lambda m: m.noise)
+    held = model.covar_module.outputscale, model.likelihood.noise[0]
+    close(model.loss(), before - sum(p.log_prob(v) for p, v in zip(priors, held, strict=True)))
+    quiet_fit(model, consider=())
+    close(model.covar_module.outputscale, 7, rtol=0.05)
+    close(model.likelihood.noise, [0.04], rtol=0.05)
+
+
+def test_a_kernel_assigned_later_is_as_if_given():
+    model, given = (
+        fitted("full", X, Y, grad=G),
+        DerivativeGP(X, Y, grad=G, covar_module=MaternKernel()),
+    )
+    model.covar_module = MaternKernel()
+    assert model.loss().isfinite()
+    close(tensor(quiet_fit(model).loss), quiet_fit(given).loss, atol=1e-3)
+
+
+def test_a_refit_keeps_the_structure_until_the_data_calls_for_a_search():
+    points, values, slopes = sample(20, 2)
+    earlier = fitted("full", points[:14], values[:14], grad=slopes[:14])
+
+    def refit(n, values=values):
+        model = DerivativeGP(points[:n], values[:n], grad=slopes[:n])
+        return model, quiet_fit(model, start_from=earlier)
+
+    model, report = refit(15)
+    assert model.structure == earlier.structure and len(report.candidates) == 1
+    assert len(refit(20)[1].candidates) > 1
+    with pytest.warns(DistrustWarning, match="row 14"):
+        refit(15, values.index_fill(0, torch.tensor(14), 50))
+
+
+def test_a_batch_of_starts_has_the_losses_and_gradients_of_each_alone():
+    with opened(DerivativeGP(X, Y, grad=G), "L-BFGS-B", 2, 0, False) as problem:
+        start = problem.initial.having(warp=True, output_warp=True, form=Form(True, 1, True))
+        start = with_terms(problem, start, {}, directions=0.5)
+        starts = [start, start.having(noisy=(0, 1)), start.having(noisy=(1,))]
+        objective = Objective(problem, problem.view(Trust()).inference, starts)
+        theta = objective.theta + 0.1 * normal(*objective.theta.shape).numpy()
+        together = objective(theta, np.arange(3))
+        alone = [objective(theta[i : i + 1], np.array([i])) for i in range(3)]
+    for batched, parts in zip(together, zip(*alone, strict=True), strict=True):
+        close(tensor(batched), np.concatenate(parts), atol=1e-5, rtol=1e-5)

@@ -114,7 +114,7 @@ def test_twins_in_different_groups_cost_little(gap):
             points, smooth(points), derivatives=observe(smooth, points, gradient(2))
         )
         ensemble = MultiSubmodel(model, [range(0, 16, 2), [*range(1, 16, 2), *extra]])
-        quiet_fit(ensemble, starts=1)
+        quiet_fit(ensemble, starts=1, consider=())
         errors.append(rmse(ensemble, *sample(300, 2, seed=1)[:2]))
     assert errors[1] <= 1.5 * errors[0]
 

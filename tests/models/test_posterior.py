@@ -83,7 +83,7 @@ def test_scaling_follows_the_chain_rule():
 )
 def test_predicted_derivatives_are_those_of_the_surface(kind, options):
     model = well_conditioned(kind, **options)
-    for parameter in model.prior.warp.parameters():
+    for parameter in model.warp.parameters():
         parameter.data += 0.7
     for operator in [*OPERATORS, Partial(0, 0, 1)]:
         predicted = model.posterior(X_TEST, operators=operator).mean[:, 0]

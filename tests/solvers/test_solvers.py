@@ -14,8 +14,7 @@ from gpytorch_degp import (
     gradient,
     observe,
 )
-from gpytorch_degp.models import prior as prior_module
-from gpytorch_degp.solvers import blocked, cholesky, dense, iterative
+from gpytorch_degp.solvers import blocked, cholesky, dense, iterative, span
 from gpytorch_degp.solvers.dense import Dense
 from gpytorch_degp.solvers.products import multiplier
 from gpytorch_degp.solvers.span import Span
@@ -91,7 +90,7 @@ def test_span(options):
 
 
 def test_span_with_the_learned_noise_of_wide_data(monkeypatch):
-    monkeypatch.setattr(prior_module, "WIDE_ROWS", 0)
+    monkeypatch.setattr(span, "WIDE_ROWS", 0)
     model = wide()
     model.likelihood.active[1] = True
     assert Span.applies(model.prior.system(model.data))
@@ -125,7 +124,13 @@ def test_span_predicts_as_dense_does(monkeypatch):
 
 
 def test_a_thousand_inputs_fit_without_the_dense_matrix(monkeypatch):
-    monkeypatch.delattr(Dense, "evidence")
+    build = Dense.__init__
+
+    def for_the_values_alone(solver, system):
+        assert len(system.data) == 6
+        build(solver, system)
+
+    monkeypatch.setattr(Dense, "__init__", for_the_values_alone)
     X, y, G = sample(6, 1000)
     model = DerivativeGP(X, y, grad=G)
     quiet_fit(model)

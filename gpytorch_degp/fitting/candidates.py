@@ -1,0 +1,199 @@
+"""The forms that a model may take. To add one, write a function here and list it in `FORMS`.
+
+Each is given the best fit so far, and returns starts for structures that differ from it by a step.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import product
+
+from gpytorch.means import ConstantMean
+
+from ..kernels.terms import Form
+from ..models.outputs import is_composable
+from .design import levels
+from .problem import Fit, Problem
+from .slopes import bowl_of, leading_directions, slope_shape
+from .starts import (
+    LOUD,
+    QUIET,
+    exact,
+    lengthscale_starts,
+    optional_noise,
+    stretched,
+    with_noise,
+    with_terms,
+)
+from .training import screened
+from .warping import warp_starts
+
+# Where points share their coordinates, as on a grid, a held-out one is not new to a term in one
+# input. That term can then only be relied on if it has this many levels to pass through.
+ENOUGH_LEVELS = 8
+MAX_WARPED_ORDER = 2  # the chain rule has 25 terms at third order, and 225 at fourth
+
+
+def additive(problem: Problem, fit: Fit) -> list[Fit]:
+    """Terms in single inputs, from as large as the full interaction to nearly all of f."""
+    if fit.structure.form.additive or problem.data.dim == 1 or not problem.given.takes_any_kernel:
+        return []
+    points = problem.data.points
+    if levels(points) < min(ENOUGH_LEVELS, len(points) / 2):
+        return []
+    starts = []
+    for logit, stretches in (-2.0, [1, 2]), (3.0, [1, 5]):  # a loss alone would favour the first
+        guesses = [
+            with_terms(
+                problem, fit, {"additive": True}, single_log_lengthscale=log, single_logit=logit
+            )
+            for log in (-3.5, -2.8, -2.1, -1.4, -0.7, 0.0, 0.7)
+        ]
+        starts += _best_stretched(problem, guesses, stretches)
+    return starts
+
+
+def subspace(problem: Problem, fit: Fit) -> list[Fit]:
+    """The few directions that hold most of the gradients, if there are such."""
+    view = problem.view(fit.structure.trust)
+    if fit.structure.form.subspace or not view.inference.takes_any_kernel:
+        return []
+    if (found := leading_directions(view.data, view.scaling.span)) is None:
+        return []
+    directions, rank, rest = found
+    shape = slope_shape(view.data, view.scaling.span)
+    values = {"directions": directions, "subspace_shear": 0.0}
+    guesses = [
+        with_terms(
+            problem, fit.having(tied=False), {"subspace": rank}, subspace_log_rate=rate, **values
+        )
+        for rate in (-1.0, 0.0, 1.0, 2.0)
+    ]
+    guesses = [
+        start for guess in guesses for start in lengthscale_starts(problem, guess, shape)[3::2]
+    ]
+    return _best_stretched(problem, guesses, [1 / rest])
+
+
+def warps(problem: Problem, fit: Fit) -> list[Fit]:
+    """Of the inputs, of the output, and of both: a power law needs the two at once."""
+    inputs = _warped_inputs(problem, fit)
+    both = [start for guess in inputs[:2] for start in _warped_output(problem, guess)]
+    return screened(problem, [*inputs, *_warped_output(problem, fit), *both])
+
+
+def _warped_output(problem: Problem, fit: Fit) -> list[Fit]:
+    """A logarithm of the values from either end, or long tails on both sides."""
+    if fit.structure.output_warp or not may_warp_output(problem, fit):
+        return []
+    data, warp = problem.view(fit.structure.trust).data, problem.model.output_warp
+    lower, upper = data.values[data.orders == 0, None].aminmax(dim=0)
+    start = fit.having(output_warp=True)
+    start = start.starting_at(problem.values_for(warp, lower=lower, width=upper - lower))
+    guesses = [
+        start.starting_at(problem.values_for(warp, log_strength=math.log(strength), tilt=tilt))
+        for strength, tilt in [*product([0.7, 2, 4.5], [1.0, -1.0]), (3, 0.0)]
+    ]
+    return [stretched(problem, guess, factor) for guess in guesses for factor in (1, 2)]
+
+
+def _warped_inputs(problem: Problem, fit: Fit) -> list[Fit]:
+    """Each input on a scale from linear to logarithmic."""
+    if fit.structure.warp or fit.structure.tied or not problem.chooses_warp:
+        return []
+    if problem.view(fit.structure.trust).data.max_order > MAX_WARPED_ORDER:
+        return []
+    guesses = warp_starts(problem, fit)
+    return [*guesses, *(start for g in guesses[1:] for start in lengthscale_starts(problem, g))]
+
+
+def rough(problem: Problem, fit: Fit) -> list[Fit]:
+    """A short scale beside the long one: near it for kinks and shocks, far below for ripples."""
+    if fit.structure.form.rough:
+        return []
+
+    def guess(ratio: float, slope: float, stretch: float) -> Fit:
+        logs = {"short_log_ratio": math.log(ratio), "short_log_slope": math.log(slope)}
+        return stretched(
+            problem, with_terms(problem, exact(problem, fit), {"rough": True}, **logs), stretch
+        )
+
+    # The present lengthscales may have settled on the long scale or on the short one.
+    as_long = [guess(*each) for each in product([0.3, 0.1, 0.003], [0.15, 1, 7], [1, 3])]
+    as_short = [guess(1 / k, height * k, k) for k, height in product([5, 15, 50], [0.1, 0.3])]
+    return screened(problem, as_long) + screened(problem, as_short)
+
+
+def bowl(problem: Problem, fit: Fit) -> list[Fit]:
+    """With fewer points than inputs, the kernel cannot see the curvature outside their span."""
+    data = problem.view(fit.structure.trust).data
+    if fit.structure.form.bowl or fit.structure.output_warp or len(data.points) >= data.dim:
+        return []
+    if (coefficients := bowl_of(data)) is None:
+        return []
+    guess = with_terms(problem, fit, {"bowl": True}, bowl=coefficients)
+    return screened(problem, lengthscale_starts(problem, guess))
+
+
+def noisier(problem: Problem, fit: Fit) -> list[Fit]:
+    """Noise at every order that may have it."""
+    if set(orders := optional_noise(problem, fit.structure.trust)) <= set(fit.structure.noisy):
+        return []
+    guesses = [with_noise(problem, fit, dict.fromkeys(orders, s)) for s in (LOUD, LOUD / 10, QUIET)]
+    return _best_stretched(problem, guesses, [1, 2, 4])
+
+
+def quieter(problem: Problem, fit: Fit) -> list[Fit]:
+    """No noise at one of the orders that has it."""
+    noisy = fit.structure.noisy
+    return [
+        fit.having(noisy=tuple(other for other in noisy if other != order))
+        for order in optional_noise(problem, fit.structure.trust)
+        if order in noisy
+    ]
+
+
+def simpler(problem: Problem, fit: Fit) -> list[Fit]:
+    """Without a warp that later features have made needless."""
+    structure, starts = fit.structure, []
+    if structure.form != Form():
+        if structure.warp and problem.chooses_warp:
+            starts.append(fit.having(warp=False))
+        if structure.output_warp and may_warp_output(problem, fit):
+            starts.append(fit.having(output_warp=False))
+    return starts
+
+
+Proposer = Callable[[Problem, Fit], list[Fit]]
+TERMS: dict[str, Proposer] = {
+    "additive": additive,
+    "subspace": subspace,
+    "rough": rough,
+    "bowl": bowl,
+}
+"""The forms that add to the default kernel, by the names that users give to `fit`."""
+
+PRUNING = [quieter, simpler]
+FORMS = [bowl, additive, warps, subspace, noisier, quieter, rough, simpler]
+"""In the order in which they are tried: those that change a fit most come first."""
+
+
+def may_warp_output(problem: Problem, fit: Fit) -> bool:
+    """Not where the user has described f itself: by a kernel, a mean, or stated or frozen noise."""
+    model, data = problem.model, problem.view(fit.structure.trust).data
+    noise = model.likelihood
+    return (
+        model.chooses_output_warp
+        and problem.chooses_kernel
+        and type(model.mean_module) is ConstantMean
+        and model.mean_module.raw_constant.requires_grad
+        and (noise.log_level.requires_grad or not noise.active.any())
+        and not (data.variances > 0).any()
+        and data.max_order <= MAX_WARPED_ORDER
+        and len(data.values[data.orders == 0].unique()) > 2
+        and bool(is_composable(data).all())
+    )
+
+
+def _best_stretched(problem: Problem, guesses: list[Fit], factors: list[float]) -> list[Fit]:
+    """The best of `guesses`, with their lengthscales times any of `factors`."""
+    return screened(problem, [stretched(problem, fit, k) for fit in guesses for k in factors])

@@ -1,0 +1,202 @@
+"""What a fit works on, and the value that it passes around."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+import torch
+from threadpoolctl import ThreadpoolController
+from torch import Tensor
+from tqdm import tqdm
+
+from ..dataset import Dataset
+from ..models.base import DerivativeModel
+from ..models.groups import twin_points
+from ..models.prior import Prior
+from ..models.structure import Structure
+from ..models.trust import Trust
+from ..operators import MAX_ORDER
+from ..solvers.solver import HeldOut
+from .design import grid_step
+from .view import View
+
+# SciPy's own BLAS threads would spin against torch's, for vectors too short to need them.
+_SCIPY_BLAS = ThreadpoolController().select(prefix="libscipy_openblas")
+
+PROGRESS_DELAY = 5  # seconds
+
+T = TypeVar("T")
+Parameters = dict[str, Tensor]
+"""Raw values for a model's `fitted_tensors`, by name. They are never changed in place."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """A structure and its hyperparameters: the start of a search, or its result.
+
+    Attributes:
+        loss: Comparable only between fits on the same rows.
+        free: How many numbers the data decided.
+    """
+
+    structure: Structure
+    parameters: Parameters
+    loss: float = math.inf
+    converged: bool = False
+    free: int = 0
+
+    def having(self, **changes: object) -> "Fit":
+        """A start with these changes to the structure."""
+        return Fit(replace(self.structure, **changes), self.parameters)  # type: ignore[arg-type]
+
+    def starting_at(self, changes: Parameters) -> "Fit":
+        """A start with these changes to the parameters."""
+        return Fit(self.structure, self.parameters | changes)
+
+
+@dataclass
+class Progress:
+    """Counts losses, and knows what to fall back on if the fit is cut short."""
+
+    bar: tqdm
+    evaluations: int = 0
+    best: Callable[[], Fit] | None = None
+
+    def count(self, evaluations: int) -> None:
+        self.evaluations += evaluations
+        self.bar.update(evaluations)
+
+
+@dataclass
+class Problem:
+    """A private copy of the model, which fits only read, and the options of `fit`."""
+
+    model: DerivativeModel
+    progress: Progress
+    method: str
+    starts: int
+    rng: np.random.Generator
+    _views: dict[Trust, View] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.given = self.model.inference_on_all().training
+        self.folds = twin_points(self.data, self.model.scaling.span)[self.data.point]
+        self.lengths = self.data.ray_lengths(self.model.scaling.span)
+        self._caller = _Caller(self.model)
+        named = [*self.model.named_parameters(), *self.model.named_buffers()]
+        self._has_ties = len(list(self.model.parameters())) < len(
+            list(self.model.named_parameters(remove_duplicate=False))
+        )
+        self._names = {id(tensor): name for name, tensor in named}
+
+    @property
+    def data(self) -> Dataset:
+        return self.given.data
+
+    @cached_property
+    def initial(self) -> Fit:
+        """The model as it was passed."""
+        values = {name: value.detach() for name, value in fitted_tensors(self.model).items()}
+        return Fit(self.model.structure, values)
+
+    @property
+    def learns_noise(self) -> bool:
+        """Whether the user leaves it to the fit to decide how good the data is."""
+        return self.model.likelihood.learned and self.model.likelihood.log_level.requires_grad
+
+    @property
+    def chooses_warp(self) -> bool:
+        return self.model.warp.automatic and _is_trainable(self.model.warp)
+
+    @cached_property
+    def chooses_kernel(self) -> bool:
+        """Whether the kernel is the fit's own to shape."""
+        model = self.model
+        parts = model.covar_module, model.terms, model.output_warp
+        return model.has_default_kernel and all(map(_is_trainable, parts))
+
+    @cached_property
+    def grid_step(self) -> float:
+        return grid_step(self.model.scaling.unit_points(self.data.points))
+
+    def name(self, tensor: Tensor) -> str:
+        """Of one of the model's parameters or buffers."""
+        return self._names[id(tensor)]
+
+    def values_for(self, module: torch.nn.Module, **values: Tensor | float) -> Parameters:
+        """`values` for the parameters or buffers of those names in one of the model's modules."""
+        tensors = [getattr(module, name) for name in values]
+        pairs = zip(tensors, values.values(), strict=True)
+        return {self.name(tensor): torch.zeros_like(tensor) + value for tensor, value in pairs}
+
+    def view(self, trust: Trust) -> View:
+        if trust not in self._views:
+            self._views[trust] = View(self.model, self.given, self.folds, trust)
+        return self._views[trust]
+
+    def switches(self, structure: Structure) -> Tensor:
+        """The noise module's `active` for `structure`."""
+        active = [order in structure.noisy for order in range(MAX_ORDER + 1)]
+        return self.model.likelihood.active.new_tensor(active)
+
+    def call(self, work: Callable[[], T], parameters: Parameters, active: Tensor) -> T:
+        """`work()`, while the model's modules hold `parameters` and the noise switches `active`."""
+        values = {**parameters, self.name(self.model.likelihood.active): active}
+        named = {f"model.{name}": value for name, value in values.items()}
+        return torch.func.functional_call(self._caller, named, (work,), tie_weights=self._has_ties)
+
+    def using(self, fit: Fit, work: Callable[[Prior], T]) -> T:
+        """`work` on `fit`'s prior, which is for the data of its view."""
+        prior = self.view(fit.structure.trust).prior(fit.structure)
+        with torch.no_grad():
+            return self.call(lambda: work(prior), fit.parameters, self.switches(fit.structure))
+
+    def held_out(self, fit: Fit, folds: Tensor) -> HeldOut:
+        """For the rows of `fit`'s view, in its units."""
+        inference = self.view(fit.structure.trust).inference
+        return self.using(fit, lambda prior: inference.held_out(prior, folds))
+
+
+@contextmanager
+def opened(
+    model: DerivativeModel, method: str, starts: int, seed: int, show_progress: bool
+) -> Iterator[Problem]:
+    """The problem of fitting `model`, in a mode in which it can be worked on."""
+    if model.batch_shape:
+        raise NotImplementedError("A model with batches of new data cannot be fitted.")
+    with (
+        tqdm(
+            desc="fit", unit=" losses", delay=PROGRESS_DELAY, leave=False, disable=not show_progress
+        ) as bar,
+        _SCIPY_BLAS.limit(limits=1),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        model.inference_on_all().training.check_fittable(model.prior)
+        yield Problem(model.clone(), Progress(bar), method, starts, np.random.default_rng(seed))
+
+
+def fitted_tensors(model: DerivativeModel) -> Parameters:
+    """A model's parameters, and the buffers that a fit works out from the data, by name."""
+    derived = [*model.terms.buffers(), *model.output_warp.buffers()]
+    buffers = {name: b for name, b in model.named_buffers() if any(b is own for own in derived)}
+    return dict(model.named_parameters()) | buffers
+
+
+def _is_trainable(module: torch.nn.Module) -> bool:
+    return all(parameter.requires_grad for parameter in module.parameters())
+
+
+class _Caller(torch.nn.Module):
+    """Lets `functional_call` run any work on a model."""
+
+    def __init__(self, model: DerivativeModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()

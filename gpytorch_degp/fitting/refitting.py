@@ -1,0 +1,94 @@
+"""A fit that starts from an earlier model, and keeps its structure while the data allows."""
+
+from dataclasses import replace
+
+import torch
+
+from ..models.base import DerivativeModel
+from .candidates import may_warp_output
+from .problem import Fit, Parameters, Problem, fitted_tensors
+from .slopes import bowl_of
+from .starts import exact, optional_noise, simplest, with_terms
+
+GROWTH = 1.3  # with this many times the points, forms that were out of reach may now show
+SURPRISE = 10.0  # standard deviations of the new rows; sound ones stay well within that
+
+
+def adopted(problem: Problem, earlier: DerivativeModel) -> Fit:
+    """`earlier`'s structure and hyperparameters, in the units of the problem's own data."""
+    model = problem.model
+    own, other = (fitted_tensors(m.whole_models[-1]) for m in (model, earlier))
+    own_warp = {name for name in own if name.startswith("warp.")}
+    same_warp = model.warp.name == earlier.warp.name
+    pairs = [(own[name], other.get(name)) for name in own if same_warp or name not in own_warp]
+    if len(own) != len(other) or any(b is None or a.shape != b.shape for a, b in pairs):
+        raise ValueError("start_from has other parameters; expected the same kernel, mean and d.")
+    frozen = {id(p) for p in model.parameters() if not p.requires_grad} | {id(model.terms.unit)}
+    values = {problem.name(a): b.detach().to(a) for a, b in pairs if id(a) not in frozen}
+    structure = replace(earlier.structure, warp=earlier.structure.warp and same_warp)
+    fit = Fit(structure, problem.initial.parameters | values)
+    if problem.chooses_kernel and earlier.has_default_kernel:
+        fit = fit.starting_at(_converted(problem, fit, earlier))
+    if structure.form.bowl and (bowl := bowl_of(problem.view(structure.trust).data)) is not None:
+        fit = with_terms(problem, fit, {}, bowl=bowl)
+    return fit
+
+
+def still_serves(problem: Problem, fit: Fit, earlier: DerivativeModel) -> bool:
+    """Whether the `adopted` structure is one that a search could give, and suits the new data."""
+    data, structure = problem.data, fit.structure
+    if not 0 < len(problem.model.data.points) < GROWTH * earlier.record.searched_points:
+        return False
+    if structure.trust and not (
+        problem.learns_noise and torch.isin(earlier.data.values.to(data.values), data.values).all()
+    ):  # the data at fault may have been mended
+        return False
+    if not _is_possible(problem, fit):
+        return False
+    training = problem.view(structure.trust).training(structure, scouting=False)
+    new_rows = max(len(problem.model.data) - len(earlier.data), 1)
+    allowed = (len(training.data) + SURPRISE**2 * new_rows) * float(earlier.variance_scale)
+    return problem.using(fit, training.misfit) < allowed
+
+
+def _is_possible(problem: Problem, fit: Fit) -> bool:
+    structure = fit.structure
+    base, view = simplest(problem, structure.trust).structure, problem.view(structure.trust)
+    must, may = set(exact(problem, fit).structure.noisy), optional_noise(problem, structure.trust)
+    form = structure.form
+    return (
+        must <= set(structure.noisy) <= must | set(may)
+        and (problem.chooses_warp or structure.warp == base.warp)
+        and (problem.chooses_kernel or (form, structure.tied) == (base.form, base.tied))
+        and (view.inference.takes_any_kernel or not (form.additive or form.subspace))
+        and (not structure.output_warp or may_warp_output(problem, fit))
+    )
+
+
+def _converted(problem: Problem, fit: Fit, earlier: DerivativeModel) -> Parameters:
+    """The default kernel's parameters for the same f, though the data's ranges have changed."""
+    model, old, view = problem.model, earlier.scaling, problem.view(fit.structure.trust)
+    stretch = old.width.to(view.y_std) / model.scaling.width
+    gain, shift = (
+        old.y_std.to(stretch) / view.y_std,
+        (old.y_mean.to(stretch) - view.y_mean) / view.y_std,
+    )
+
+    def value(tensor: torch.Tensor) -> torch.Tensor:
+        return fit.parameters[problem.name(tensor)]
+
+    kernel, terms, output = model.covar_module, model.terms, model.output_warp
+    rbf, noise = kernel.base_kernel, model.likelihood
+    found = {
+        rbf.raw_lengthscale: value(rbf.raw_lengthscale) + stretch.log(),
+        kernel.raw_outputscale: value(kernel.raw_outputscale) + 2 * gain.log(),
+        terms.single_log_lengthscale: value(terms.single_log_lengthscale)
+        + (old.span.to(stretch) / model.scaling.span).log(),
+        terms.directions: value(terms.directions) / stretch[:, None],
+        output.lower: value(output.lower) * gain + shift,
+        output.width: value(output.width) * gain,
+    }
+    if noise.log_level.requires_grad:
+        sizes = earlier.likelihood.size.to(stretch) / view.size
+        found[noise.log_level] = value(noise.log_level) + sizes.log()
+    return {problem.name(tensor): changed for tensor, changed in found.items()}

@@ -1,0 +1,91 @@
+"""What `fit` tells the user."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from ..models.base import DerivativeModel
+from ..models.description import description, row_of
+from ..models.structure import Structure
+from .score import Candidate
+
+
+class DistrustWarning(UserWarning):
+    """`fit` rescaled or left out some of the data."""
+
+
+@dataclass(frozen=True)
+class FitReport:
+    """What `fit` did.
+
+    Attributes:
+        loss: `model.loss()` at the result.
+        evaluations: How many losses were computed, cheap stand-ins included.
+        converged: Whether the search that gave the result ran until it stopped gaining.
+        noise: For each order with learned noise, its standard deviation as a share of that
+            order's size. Empty if the data is exact.
+        warp: The name of the input warp in use, if any.
+        variance_scale: The factor on predicted variances, from leave-one-point-out errors.
+        structure: What was chosen, in plain words. `model.structure` has it as a value.
+        candidates: Each structure that was tried, in words, with its score: how much better than
+            the chosen one it predicts held-out points, less its price. Most are negative.
+        distrusted: One sentence for each part of the data that was rescaled or left out.
+        distrusted_rows: The rows of `train_X` at which a result was left out.
+        distrusted_inputs: The inputs whose first derivatives were all rescaled or left out.
+    """
+
+    loss: float
+    evaluations: int
+    converged: bool
+    noise: dict[int, float]
+    warp: str | None
+    variance_scale: float
+    structure: str
+    candidates: list[tuple[str, float]]
+    distrusted: list[str]
+    distrusted_rows: list[int]
+    distrusted_inputs: list[int]
+
+
+def report_on(model: DerivativeModel, best: Candidate, tried: list[Candidate]) -> FitReport:
+    """For `model`, which has been given the fit of `best`."""
+    trust, levels = best.structure.trust, model.likelihood.levels.tolist()
+    rivals = [each for each in tried if each.structure != best.structure]
+    sources = [*trust.ignored, *dict(trust.rescaled)]
+    rows = {row_of(outlier, model.train_X) for outlier in trust.outliers}
+    inputs = [
+        axis
+        for axis in range(model.data.dim)
+        if any(source.order == 1 and source.axis in (None, axis) for source in sources)
+    ]
+    return FitReport(
+        float(model.loss()),
+        best.problem.progress.evaluations,
+        best.fit.converged,
+        {order: level for order, level in enumerate(levels) if level},
+        model.warp.chosen,
+        float(model.variance_scale),
+        model.described(),
+        [
+            (_named(best), 0.0),
+            *sorted(((_named(c), c.advantage(best)) for c in rivals), key=lambda p: -p[1]),
+        ],
+        model.distrusted(),
+        sorted(rows - {-1}),
+        inputs,
+    )
+
+
+def _named(candidate: Candidate) -> str:
+    problem, structure = candidate.problem, candidate.structure
+    words = partial(description, structure=structure, columns=problem.model.columns)
+    return "; ".join([problem.using(candidate.fit, words), *_doubts(structure)])
+
+
+def _doubts(structure: Structure) -> list[str]:
+    trust = structure.trust
+    return [
+        *(f"noise at order {order}" for order in structure.noisy),
+        *(f"without {source}" for source in trust.ignored),
+        *(f"{source} rescaled" for source, _ in trust.rescaled),
+        *[f"{len(trust.outliers)} results left out"] * bool(trust.outliers),
+    ]

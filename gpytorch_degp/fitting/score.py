@@ -1,0 +1,155 @@
+"""The one rule of choice: how well a fit predicts held-out points, less a price for complexity."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..kernels.terms import Form
+from ..models.prior import Prior
+from ..models.structure import Structure
+from ..solvers.solver import HeldOut
+from .held_out import comparable_errors
+from .problem import Fit, Problem
+from .starts import noise_levels
+from .view import View
+
+# In nats. A feature of the kernel costs the user nothing, noise gives up exactness, and distrust
+# accuses the user's data. A short scale wins a tie with noise at two orders, but not at one.
+FEATURE_PRICE, NOISE_PRICE, ROUGH_PRICE, DISTRUST_PRICE = 1.5, 2.5, 3.5, 5.0
+# Per point, for what is mostly slack for the kernel: noise under `FAINT` of the size, or a short
+# scale that is under `UNRESOLVED` of the long one and yet is no ripple that rules the slopes.
+SLACK_PRICE, FAINT, UNRESOLVED = 0.5, 2e-3, 0.03
+DROWNING = 0.7  # noise of this share of the size is half of the variance
+STANDARD_ERRORS = 0.5  # by which the dearer fit must lead, so that chance goes to the simpler
+CLEAR_LEAD = 0.5  # nats per point, or errors a third lower; a smaller lead could be luck
+MIN_FOLDS = 3  # fewer give no standard error
+NEGLIGIBLE = 0.1  # an error below this share of a fit's root mean square is no merit
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A fit, and how it does on points that it has not seen."""
+
+    problem: Problem
+    fit: Fit
+
+    @property
+    def structure(self) -> Structure:
+        return self.fit.structure
+
+    @property
+    def view(self) -> View:
+        return self.problem.view(self.structure.trust)
+
+    @cached_property
+    def price(self) -> float:
+        """What this fit must gain to be chosen over the plain one, in nats."""
+        structure, form = self.structure, self.structure.form
+        features = structure.warp, structure.output_warp, form.additive, form.subspace, form.bowl
+        return (
+            FEATURE_PRICE * (sum(map(bool, features)) - structure.tied)
+            + NOISE_PRICE * len(structure.noisy)
+            + SLACK_PRICE * self._has_slack() * len(self.problem.data.points)
+            + ROUGH_PRICE * form.rough
+            + DISTRUST_PRICE * (len(structure.trust) + self._drowns_derivatives())
+        )
+
+    @cached_property
+    def held_out(self) -> HeldOut:
+        """The rows of the view, each without its point and that point's near repeats."""
+        return self.problem.held_out(self.fit, self.view.folds)
+
+    @cached_property
+    def informing_rows(self) -> float:
+        """How many rows decided the hyperparameters, each counted by its share of signal.
+
+        Neither noise nor a short scale says much about the lengthscales.
+        """
+        plain = replace(self.structure, form=Form())  # a subspace has seen the rows that it drops
+        data = self.view.training(plain, scouting=False).data
+
+        def count(prior: Prior) -> float:
+            system = prior.system(data)
+            signal = torch.cat([system.covariance.diagonal(block) for block in data.blocks])
+            shares = signal / (signal + system.noise)
+            if prior.form.rough:
+                weights, ratios = prior.terms.scales()
+                short = weights[1] / weights[0] / ratios[1] ** (2 * data.orders)
+                shares = shares / (1 + short * (data.orders > 0))
+            return float(shares.nansum())
+
+        blurred = self.structure.noisy or self.structure.form.rough
+        return self.problem.using(self.fit, count) if blurred else len(data)
+
+    def advantage(self, other: "Candidate") -> float:
+        """The nats by which this fit is to be preferred, on the rows that both take as they are."""
+        rows, extra = (self._errors + other._errors).isfinite().all(0), self.price - other.price
+        points, folds = self.problem.folds[rows].unique(return_inverse=True)
+        if len(points) < MIN_FOLDS:
+            return -extra
+        gains, is_value = (
+            other._losses(rows) - self._losses(rows),
+            self.problem.data.orders[rows] == 0,
+        )
+        on_values, on_derivatives = (
+            _means(gains[kind], folds[kind], len(points)) for kind in (is_value, ~is_value)
+        )
+        # Derivatives sharpen the comparison, but a bounded vote keeps them from overruling values.
+        by_point = on_values + (2 * on_derivatives).tanh()
+        doubt = STANDARD_ERRORS * float(by_point.std()) * math.sqrt(len(points))
+        return float(by_point.sum()) - extra - math.copysign(doubt, extra) * (extra != 0)
+
+    def trails_clearly(self, other: "Candidate") -> bool:
+        return self.advantage(other) < -CLEAR_LEAD * len(self.problem.data.points)
+
+    @cached_property
+    def _errors(self) -> Tensor:
+        errors = comparable_errors(self.problem, self.fit, self.held_out)
+        return errors / self.problem.lengths  # so that all the rows of an order have one unit
+
+    def _drowns_derivatives(self) -> bool:
+        """Such noise is distrust in all but name, and must not be the cheaper way to it."""
+        levels = noise_levels(self.problem, self.fit)
+        return any(level > DROWNING for order, level in levels.items() if order)
+
+    def _has_slack(self) -> bool:
+        problem, terms = self.problem, self.problem.model.terms
+        ratio, slope = (
+            math.exp(self.fit.parameters[problem.name(log)])
+            for log in (terms.short_log_ratio, terms.short_log_slope)
+        )
+        faint = min(noise_levels(problem, self.fit).values(), default=1) < FAINT
+        return faint or (self.structure.form.rough and ratio < UNRESOLVED and slope < 1)
+
+    def _losses(self, rows: Tensor) -> Tensor:
+        """Minus the log density of each error, for a Laplace distribution of calibrated width."""
+        (errors, spreads), orders = self._errors[:, rows], self.problem.data.orders[rows]
+
+        def by_order(entries: Tensor) -> Tensor:
+            return _means(entries, orders, self.problem.data.max_order + 1)[orders]
+
+        floor = NEGLIGIBLE * by_order(errors**2).sqrt()
+        errors, spreads = errors.hypot(floor), (spreads * by_order(errors / spreads)).hypot(floor)
+        spreads = spreads * by_order(errors / spreads)
+        # The hyperparameters have seen the held-out rows: this is AICc's correction, per row. An
+        # input's warp counts once, as its tilt is idle until it bends.
+        free = self.fit.free - self.structure.warp * self.problem.data.dim
+        return spreads.log() + errors / spreads + free / max(self.informing_rows - free - 1, 0.1)
+
+
+def winner(candidates: list[Candidate]) -> Candidate:
+    """Starting from the simplest, each candidate in turn challenges the best so far."""
+    usable = [candidate for candidate in candidates if math.isfinite(candidate.fit.loss)]
+    best, *others = sorted(usable or candidates[:1], key=lambda candidate: candidate.price)
+    for other in others:
+        if other.advantage(best) > 0:
+            best = other
+    return best
+
+
+def _means(entries: Tensor, labels: Tensor, count: int) -> Tensor:
+    """For each label below `count`; zero where there are no entries."""
+    return entries.new_zeros(count).scatter_reduce(0, labels, entries, "mean", include_self=False)

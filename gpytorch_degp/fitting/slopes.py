@@ -1,0 +1,74 @@
+"""What the gradients suggest before any kernel is fitted to them."""
+
+import scipy.linalg
+import torch
+from torch import Tensor
+
+from ..dataset import Dataset
+from ..kernels.terms import MAX_RANK
+from ..models.noise import ROUNDING
+
+MAX_RATIO = 1e4  # between two lengthscales that the slopes suggest; a zero slope suggests infinity
+CLEAR_GAP = 4.0  # between two eigenvalues; random gradients rarely show that
+POINTS_PER_DIRECTION = 3  # fewer gradients lie near a few directions by chance
+BOWL_SHARE = 0.5  # of the gradients' variation, that a bowl must explain to be worth a trial
+
+
+def slope_shape(data: Dataset, span: Tensor) -> Tensor | None:
+    """Lengthscales ∝ 1/rms(∂f/∂xᵢ), as the kernel's own moments have them; `None` if all are 0."""
+    squares = (data.gradients() * span).square()
+    if not squares.nan_to_num().any():
+        return None
+    means = squares.nanmean(0).nan_to_num(float(squares.nanmean()))
+    return means.clamp_min(means.max() / MAX_RATIO**2).rsqrt()
+
+
+def leading_directions(data: Dataset, span: Tensor) -> tuple[Tensor, int, float] | None:
+    """The active subspace (Constantine 2015): the eigenvectors of Σggᵀ above its largest gap.
+
+    Each input's slopes are first scaled to the same size, as lengthscales already cover the rest.
+
+    Returns:
+        The directions, `(d, MAX_RANK)`, as long as the slopes along them; how many there are; and
+        the size of the slopes in other directions, as a share of the whole.
+    """
+    slopes = data.gradients() * span
+    slopes = slopes[slopes.isfinite().any(-1)].nan_to_num()
+    sizes = slopes.square().mean(0).sqrt()
+    active = sizes > sizes.nan_to_num().max() / MAX_RATIO
+    most = min(MAX_RANK, int(active.sum()) - 1, len(slopes) // POINTS_PER_DIRECTION)
+    if most < 1:
+        return None
+    _, singular, vectors = torch.linalg.svd(slopes * active / sizes.where(active, 1), False)
+    energy = (singular / singular.norm()).square().clamp_min(MAX_RATIO**-4)
+    gap, index = (energy[:most] / energy[1 : most + 1]).max(0)
+    if gap < CLEAR_GAP:
+        return None
+    rank = int(index) + 1
+    directions = vectors[:rank] * singular[:rank, None] * sizes
+    # An eigenvector's sign is arbitrary, and rounding must not decide the search's path.
+    directions = directions * directions.gather(1, directions.abs().argmax(1, True)).sign()
+    directions = (directions / directions.norm() / span).mT
+    padded = torch.nn.functional.pad(directions, (0, MAX_RANK - rank))
+    return padded, rank, float(energy[rank:].sum().sqrt())
+
+
+def spanning_axes(data: Dataset, span: Tensor) -> list[int] | None:
+    """If f varies along a few directions only, as many inputs, whose slopes give all the others."""
+    found = leading_directions(data, span)
+    if found is None or found[2] > ROUNDING:
+        return None
+    directions = (found[0][:, : found[1]] * span[:, None]).mT.cpu().numpy()
+    return scipy.linalg.qr(directions, mode="r", pivoting=True)[1][: found[1]].tolist()
+
+
+def bowl_of(data: Dataset) -> Tensor | None:
+    """a and b of ∂f/∂xᵢ ≈ aᵢ + bᵢxᵢ by least squares, `(2, d)`, if that explains the slopes."""
+    slopes = data.gradients()
+    x = data.points.where(slopes.isfinite(), torch.nan)
+    dx, dg = x - x.nanmean(0), slopes - slopes.nanmean(0)
+    curvature = ((dx * dg).nansum(0) / dx.square().nansum(0)).nan_to_num(0, 0, 0)
+    left, free = (dg - curvature * dx).square().nansum(), len(data.points) - 2
+    if not left * (free + 1) < (1 - BOWL_SHARE) * free * dg.square().nansum():
+        return None
+    return torch.stack([(slopes - curvature * x).nanmean(0).nan_to_num(), curvature])

@@ -1,0 +1,206 @@
+"""Data that may be wrong. These are only suspicions, which the score then tries."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from scipy.special import fdtrc
+from torch import Tensor
+
+from ..dataset import Dataset
+from ..models.predictors import Exact
+from ..models.prior import Prior
+from ..models.trust import Outlier, Source, Trust
+from ..solvers.span import is_wide
+from .problem import Fit, Problem
+from .score import Candidate
+from .starts import QUIET, noise_levels, with_noise
+
+CHANCE = 1e-3  # that any part of sound data is suspected
+MAX_SHARE = 0.2  # of the points; more outliers than that are noise, or a shape the kernel lacks
+MAX_PASSES = 6  # each costs a factorisation
+GROSS = 20.0  # standard deviations; sound points near a kink or a peak reach about half of that
+NEGLIGIBLE = 0.01  # a factor this close to 1 is the error of its own estimate
+
+
+def without_derivatives(problem: Problem, trust: Trust) -> list[Trust]:
+    """The values alone; and without the derivatives of the highest order, if there are several."""
+    view = problem.view(trust)
+    orders = view.data.orders.unique().tolist()[1:]
+    if not orders or not view.informative[view.data.orders == 0].any():
+        return []
+    every = tuple(map(Source, problem.data.orders.unique().tolist()[1:]))
+    alone = Trust(every, outliers=tuple(o for o in trust.outliers if o.order == 0))
+    return [alone, _ignoring(trust, [Source(orders[-1])])][: len(orders)]
+
+
+def suspected(problem: Problem, fit: Fit) -> Iterator[Trust]:
+    """Each way to distrust more than `fit` does, that its held-out errors point to."""
+    fit, trust = _with_slack(problem, fit), fit.structure.trust
+    data = problem.view(trust).data
+    yield from rescaled_orders(problem, fit, trust)
+    if is_wide(data):  # the span solver needs every row
+        return
+    if outliers := _outliers(problem, fit):
+        yield replace(trust, outliers=(*trust.outliers, *outliers))
+    if len(inputs := _inputs(data)) > 1:
+        held_out = problem.held_out(fit, data.axes)
+        given = problem.using(fit, lambda prior: prior.latent(data)[0])
+        weights = held_out.variances.rsqrt()
+        yield from _rescaling(trust, data, weights * given, weights * held_out.errors, inputs)
+        if wrong := _wrong_inputs(problem, fit, held_out.misfits):
+            yield _ignoring(trust, wrong)
+
+
+def rescaled_orders(problem: Problem, fit: Fit, trust: Trust) -> Iterator[Trust]:
+    """`trust`, if whole orders seem to be a multiple of what the values predict under `fit`."""
+    data = problem.view(trust).data
+    orders = [Source(order) for order in data.orders.unique().tolist() if order]
+    yield from _against_values(problem, fit, trust, orders)
+
+
+def rescaled_inputs(problem: Problem, fit: Fit, trust: Trust) -> Iterator[Trust]:
+    """The same for the derivatives of single inputs."""
+    if len(inputs := _inputs(problem.view(trust).data)) > 1:
+        yield from _against_values(problem, fit, trust, inputs)
+
+
+def confirmed(candidate: Candidate, earlier: Trust) -> Trust:
+    """`candidate`'s trust, less the new exceptions that its fit shows to be needless."""
+    trust = candidate.structure.trust
+    new = [outlier for outlier in trust.outliers if outlier not in earlier.outliers]
+    outliers = [outlier for outlier in trust.outliers if outlier not in new]
+    rescaled = tuple(pair for pair in trust.rescaled if _is_clear(candidate, *pair))
+    return replace(trust, rescaled=rescaled, outliers=(*outliers, *_gross(candidate, earlier, new)))
+
+
+def _is_clear(candidate: Candidate, source: Source, factor: float) -> bool:
+    """Whether a factor changes its source by more than twice the error that is then left in it."""
+    rows, errors = source.rows(candidate.view.data), candidate.held_out.errors
+    given = candidate.problem.using(
+        candidate.fit, lambda prior: prior.latent(candidate.view.data)[0]
+    )
+    left = float(errors[rows].nan_to_num().norm() / given[rows].norm())
+    return abs(factor - 1) / max(abs(factor), 1) > max(2 * left, NEGLIGIBLE)
+
+
+def _gross(candidate: Candidate, earlier: Trust, suspects: list[Outlier]) -> list[Outlier]:
+    """Those of `suspects` that `candidate`, which left them out, predicts very badly."""
+    if not suspects:
+        return []
+    problem, view, before = candidate.problem, candidate.view, candidate.problem.view(earlier)
+    data = view.standardised(before.modelled)
+    members = torch.stack([outlier.rows(problem.data)[before.rows] for outlier in suspects])
+    index = members.any(0).nonzero()
+
+    def squares(prior: Prior) -> Tensor:
+        predictor, rows = view.inference.predictor(prior), data.rows(index)
+        errors = prior.latent(data)[0][index[:, 0]] - predictor.mean(rows)
+        return errors.square() / (predictor.variance(rows) + prior.system(data).noise[index[:, 0]])
+
+    usual = (candidate.held_out.errors.square() / candidate.held_out.variances)[view.distinct]
+    far = problem.using(candidate.fit, squares) > GROSS**2 * usual.nanmean().clamp_min(1)
+    return [o for o, own in zip(suspects, members[:, index[:, 0]], strict=True) if far[own].any()]
+
+
+def _with_slack(problem: Problem, fit: Fit) -> Fit:
+    """With a little noise at every order. Without any, one fault makes all rows look wrong."""
+    levels = noise_levels(problem, fit)
+    orders = problem.view(fit.structure.trust).data.orders.unique().tolist()
+    return with_noise(problem, fit, {order: max(levels.get(order, 0), QUIET) for order in orders})
+
+
+def _inputs(data: Dataset) -> list[Source]:
+    return [Source(1, axis) for axis in data.axes[data.axes >= 0].unique().tolist()]
+
+
+def _ignoring(trust: Trust, sources: list[Source]) -> Trust:
+    rescaled = tuple(pair for pair in trust.rescaled if pair[0] not in sources)
+    return replace(trust, ignored=(*trust.ignored, *sources), rescaled=rescaled)
+
+
+def _against_values(
+    problem: Problem, fit: Fit, trust: Trust, sources: list[Source]
+) -> Iterator[Trust]:
+    view = problem.view(trust)
+    data, is_value = view.data, view.data.orders == 0
+    if not sources or not view.informative[is_value].any():
+        return
+
+    def compared(prior: Prior) -> tuple[Tensor, Tensor]:
+        values, given = view.inference.select(is_value), prior.latent(data)[0]
+        predictor = Exact(prior, values.solver(prior.system(values.data)))
+        predicted = [predictor.in_pieces(predictor.mean, block) for block in data.blocks]
+        return given, given - torch.cat(predicted)
+
+    yield from _rescaling(trust, data, *problem.using(fit, compared), sources)
+
+
+def _rescaling(
+    trust: Trust, data: Dataset, given: Tensor, errors: Tensor, sources: list[Source]
+) -> Iterator[Trust]:
+    """`trust` with a factor for each source whose errors are mostly a multiple of its data."""
+    factors = dict(trust.rescaled)
+    for source in sources:
+        own, error = given[source.rows(data)], errors[source.rows(data)]
+        predicted = own - error
+        factor = float(own @ predicted / (predicted @ predicted))
+        left = (own - factor * predicted).square().sum()
+        # A wrong sign is worth a trial even where the values predict the slopes loosely.
+        negated = factor < 0 and source.axis is None
+        spare = max(len(own) / 2 - 1, 1)  # neighbours' errors are correlated
+        chance = fdtrc(1, spare, spare * float(error @ error / left - 1))
+        if (chance * len(sources) < CHANCE or negated) and 0 < abs(factor) < math.inf:
+            factors[source] = factor * factors.get(source, 1.0)
+    if factors != dict(trust.rescaled):
+        yield replace(trust, rescaled=tuple(factors.items()))
+
+
+def _standing_out(problem: Problem, fit: Fit, folds: Tensor, misfits: Tensor) -> Tensor:
+    """Each fold's mean misfit over the other rows', or 0 if an F test puts it down to chance."""
+    view, rows = problem.view(fit.structure.trust), folds >= 0
+    own = folds[rows].bincount(misfits[rows].nan_to_num()).cpu().numpy()
+    sizes = folds[rows].bincount().clamp_min(1).cpu().numpy()
+    total = problem.using(fit, view.inference.misfit)
+    rest = (int(view.informative.sum()) - sizes).clip(1)
+    ratio = (own / sizes) / ((total - own).clip(1e-9 * total + 1e-300) / rest)
+    return misfits.new_tensor(ratio * (fdtrc(sizes, rest, ratio) * len(own) < CHANCE))
+
+
+def _outliers(problem: Problem, fit: Fit) -> list[Outlier]:
+    """The worst results, then the worst of the rest, and so on: a gross one hides the others."""
+    found: list[Outlier] = []
+    trust, most = fit.structure.trust, math.ceil(MAX_SHARE * len(problem.data.points))
+    convincing = 0
+    for _ in range(MAX_PASSES):
+        fit = fit.having(trust=replace(trust, outliers=(*trust.outliers, *found)))
+        if not (view := problem.view(fit.structure.trust)).suits(fit.structure):
+            break
+        keys = torch.column_stack([view.data.point, view.data.orders])
+        folds = keys.unique(dim=0, return_inverse=True)[1]
+        ratios = _standing_out(problem, fit, folds, problem.held_out(fit, folds).misfits)
+        worst = (ratios > ratios.max() / 2).nonzero()[:, 0]
+        new = [Outlier.of(problem.data, view.rows[folds == fold]) for fold in worst]
+        if not new or len({outlier.point for outlier in (*trust.outliers, *found, *new)}) > most:
+            break
+        found += new
+        # Under noise that they have inflated themselves, outliers show only part of their size.
+        convincing = len(found) if ratios.max() * len(new) > (GROSS / 5) ** 2 else convincing
+    return found[:convincing]
+
+
+def _wrong_inputs(problem: Problem, fit: Fit, misfits: Tensor) -> list[Source]:
+    """The input whose derivatives fit worst, then the worst of the rest, and so on."""
+    found: list[Source] = []
+    trust, data = fit.structure.trust, problem.view(fit.structure.trust).data
+    while len(found) < MAX_PASSES and len(_inputs(data)) > 1:
+        if not (misfits := _standing_out(problem, fit, data.axes, misfits)).any():
+            break
+        found.append(Source(1, int(misfits.argmax())))
+        fit = fit.having(trust=_ignoring(trust, found))
+        if not (view := problem.view(fit.structure.trust)).suits(fit.structure):
+            break
+        data = view.data
+        misfits = problem.held_out(fit, data.axes).misfits
+    return found

@@ -1,0 +1,118 @@
+"""From starts to fits: the hyperparameters that minimise the loss of each structure."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from ..models.inference import CHEAP_ROWS, Inference
+from ..models.structure import Structure
+from .objective import Objective
+from .optimisers import GLOBAL, Patience, curvature_of, descend, descend_by, evolve
+from .problem import Fit, Problem
+
+# A gain of 0.001 nats per row changes the errors by a tenth of a percent.
+THOROUGH, USUAL, BRISK = Patience(8, 1e-4), Patience(5, 4e-3), Patience(3, 2e-3)
+MAX_CURVATURE = 150  # parameters, each of which costs one evaluation of the scout
+
+
+def screened(
+    problem: Problem, starts: list[Fit], count: int = 1, scouting: bool = True
+) -> list[Fit]:
+    """Of each structure's `starts`, the `count` with the lowest loss as they are."""
+    fits: list[Fit] = []
+    for objective in _objectives(problem, starts, scouting):
+        members = np.arange(len(objective.starts))
+        losses = objective(objective.theta, members, gradient=False)[0]
+        structures = [start.structure for start in objective.starts]
+        fits += [_as_start(objective, i) for i in _lowest(structures, losses, count)]
+    return fits
+
+
+def trained(problem: Problem, starts: list[Fit], rival: Fit | None = None) -> list[Fit]:
+    """The best fit of each structure among `starts`, on a cheap likelihood if the data is large.
+
+    A search gives up early if it trails the loss of `rival` on the same rows, and gains little.
+    """
+    fits, rivals_rows = [], rival and _training(problem, rival, scouting=True)
+    for objective in _objectives(problem, starts, scouting=True):
+        if problem.progress.best is None:
+            problem.progress.best = objective.leader
+        to_beat = rival.loss if rival and objective.inference is rivals_rows else math.inf
+        patience = USUAL if len(objective.view.data) <= CHEAP_ROWS else BRISK
+        fits += _minimised(objective, patience, None, to_beat)
+    return fits
+
+
+def finished(problem: Problem, start: Fit, patience: Patience | None = None) -> Fit:
+    """`start` trained on the model's own likelihood, preconditioned by the cheap one."""
+    (objective,) = _objectives(problem, [start], scouting=False)
+    problem.progress.best = objective.leader
+    rows, curvature = len(objective.inference.data), None
+    if rows > CHEAP_ROWS and is_scouted(problem, start):
+        (scout,) = _objectives(problem, [start], scouting=True)
+        if len(scout.coordinates) == len(objective.coordinates) <= MAX_CURVATURE:
+            curvature = curvature_of(scout) * rows / len(scout.inference.data)
+    patience = patience or (THOROUGH if rows <= CHEAP_ROWS else BRISK)
+    return _minimised(objective, patience, curvature)[0]
+
+
+def is_scouted(problem: Problem, fit: Fit) -> bool:
+    """Whether `trained` uses a stand-in for `fit`'s likelihood."""
+    return _training(problem, fit, scouting=True) is not _training(problem, fit, scouting=False)
+
+
+def _training(problem: Problem, fit: Fit, scouting: bool) -> Inference:
+    return problem.view(fit.structure.trust).training(fit.structure, scouting)
+
+
+def _minimised(
+    objective: Objective,
+    patience: Patience,
+    curvature: np.ndarray | None,
+    to_beat: float = math.inf,
+) -> list[Fit]:
+    problem, members = objective.problem, np.arange(len(objective.starts))
+    if not len(objective.coordinates):
+        objective(objective.theta, members, gradient=False)
+        converged = np.ones(len(members), bool)
+    elif problem.method in ("L-BFGS-B", GLOBAL):
+        converged = descend(objective, patience, curvature, to_beat)
+    else:
+        converged = np.array([descend_by(objective, i, problem.method) for i in members])
+    losses = [point.loss for point in objective.best]
+    chosen = _lowest([start.structure for start in objective.starts], losses, 1)
+    return [objective.result(i, bool(converged[i])) for i in chosen]
+
+
+def evolved(problem: Problem, start: Fit) -> list[Fit]:
+    """The best point that differential evolution finds around `start`, if anything is free."""
+    (objective,) = _objectives(problem, [start], scouting=True)
+    if not len(objective.coordinates):
+        return []
+    evolve(objective, 0, problem.rng)
+    return [_as_start(objective, 0)]
+
+
+def _as_start(objective: Objective, member: int) -> Fit:
+    """A result under its start's structure, so that it can share a batch with other starts."""
+    return replace(objective.result(member), structure=objective.starts[member].structure)
+
+
+def _objectives(problem: Problem, starts: list[Fit], scouting: bool) -> list[Objective]:
+    """One for each set of starts that can share a batch."""
+    batches: dict[tuple[Structure, Inference], list[Fit]] = defaultdict(list)
+    for start in starts:
+        inference = _training(problem, start, scouting)
+        batches[replace(start.structure, noisy=()), inference].append(start)
+    return [Objective(problem, inference, batch) for (_, inference), batch in batches.items()]
+
+
+def _lowest(structures: list[Structure], losses: Iterable[float], count: int) -> list[int]:
+    """The numbers of the `count` lowest losses of each structure."""
+    ranked: dict[Structure, list[int]] = {structure: [] for structure in structures}
+    for i in np.argsort(list(losses), kind="stable").tolist():
+        ranked[structures[i]].append(i)
+    return [i for members in ranked.values() for i in members[:count]]

@@ -1,0 +1,171 @@
+"""The data as one `Trust` has it, in units of its own."""
+
+import copy
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..dataset import Dataset
+from ..models.base import DerivativeModel
+from ..models.inference import Inference
+from ..models.noise import ROUNDING, RowNoise, order_sizes, repeat_scatter
+from ..models.outputs import is_composable
+from ..models.prior import Prior
+from ..models.scaling import Scaling, value_moments
+from ..models.structure import Structure
+from ..models.trust import Trust
+from ..solvers.span import is_wide
+from .slopes import spanning_axes
+
+BITS = 32  # far below the nugget, and far above what a change of units disturbs
+
+
+class View:
+    """The trusted rows, standardised, and rounded so that any units give the same bits.
+
+    The loss of exact data has rounding noise, which a search would otherwise turn into another
+    model.
+
+    Args:
+        given: All the data that the fit uses.
+        folds: A label for each of its rows, shared by near repeats of a point.
+
+    Attributes:
+        y_mean, y_std, size: The model's buffers of those names, as the trusted rows give them.
+        modelled: The trusted rows in the user's units, or their logarithm if that is asked for.
+        rows: The number in `given` of each row, `(N,)`.
+        units: One unit of each row in the user's units, `(N,)`.
+    """
+
+    def __init__(self, model: DerivativeModel, given: Inference, folds: Tensor, trust: Trust):
+        self.model, scaling = model, model.scaling
+        trusted = given.prepared(trust, scaling.logarithmic, warped=False)
+        self.rows = torch.arange(len(folds), device=folds.device)
+        if not (kept := trust.kept(given.data)).all():
+            self.rows = given.data.selection(kept)
+        if len(trusted.data) < len(self.rows):
+            rest = given.data.select(kept)
+            self.rows = self.rows[rest.selection(is_composable(rest))]
+        self.folds = folds[self.rows]
+        self.modelled = data = trusted.data
+        self.y_mean, self.y_std, self.size = scaling.y_mean, scaling.y_std, model.likelihood.size
+        if trust != model.structure.trust:  # one wild number must not set the scale of the rest
+            self.size = order_sizes(data, scaling.span)
+            if scaling.scales_outputs:
+                self.y_mean, self.y_std = value_moments(data, scaling.span)
+        self.sizes = self.size[data.orders] * data.ray_lengths(scaling.span)
+        self.contradicted = _orders(repeat_scatter(data, scaling.span, self.size) > 0)
+        self.informative = _informative(data, self.sizes)
+        self.units = self._units(data)
+        self.inference = trusted.with_numbers(self.standardised(data))
+        self.scaling = _without_effect(scaling)
+        self.relative_size = _rounded(self.size / self.y_std)
+        self._training: dict[tuple[bytes, bool], Inference] = {}
+
+    @property
+    def data(self) -> Dataset:
+        return self.inference.data
+
+    def prior(self, structure: Structure) -> Prior:
+        """On the model's own modules, so that it has whatever parameters they are given."""
+        model, scaling = self.model, self.scaling
+        noise = RowNoise(model.likelihood, scaling.span, self.relative_size, scaling.y_variance)
+        return model.prior_for(structure, scaling, noise)
+
+    def suits(self, structure: Structure) -> bool:
+        """Whether the chain rule through any output warp has all the rows that it needs."""
+        return not structure.output_warp or bool(is_composable(self.data).all())
+
+    @cached_property
+    def distinct(self) -> Tensor:
+        """The informative rows, with each measurement only once among near repeats of a point."""
+        labels = self.data.measurements(self.folds)
+        rows = torch.arange(len(labels), device=labels.device)
+        first = rows.new_zeros(int(labels.max()) + 1)
+        first.scatter_reduce_(0, labels, rows, "amin", include_self=False)
+        first = first[labels] == rows
+        # A derivative goes with its value, which an output warp needs.
+        return self.informative & first & (first[self.data.value_rows] | (self.data.value_rows < 0))
+
+    def training(self, structure: Structure, scouting: bool) -> Inference:
+        """The rows whose likelihood gives the hyperparameters, or else a cheap stand-in for them.
+
+        Near repeats of exact data have only the nugget's variance, and so would reward a small
+        output scale. They are left to noisy structures, whose level they reveal.
+        """
+        mask = self.informative
+        if not (structure.noisy or (self.data.variances > 0).any()):
+            mask = self.distinct
+        if structure.form.subspace:
+            mask = mask & self._spanning
+        if (key := (mask.cpu().numpy().tobytes(), scouting)) not in self._training:
+            self._training[key] = (
+                self.training(structure, False).scout(self.scaling)
+                if scouting
+                else self.inference.select(mask)
+            )
+        return self._training[key]
+
+    @cached_property
+    def _spanning(self) -> Tensor:
+        """Without the partials that follow from others, since f's other slopes are all zero."""
+        axes = self.data.axes
+        if (needed := spanning_axes(self.data, self.scaling.span)) is None:
+            return torch.ones_like(self.informative)
+        return (axes < 0) | torch.isin(axes, axes.new_tensor(needed))
+
+    def standardised(self, data: Dataset) -> Dataset:
+        """Other `data` in the same units."""
+        units = self._units(data)
+        values = (data.values - self.y_mean * (data.orders == 0)) / units
+        data = replace(data, values=values, variances=data.variances / units**2)
+        if not (scaling := self.model.scaling).scales_inputs:
+            return data
+        rays = data.rays / scaling.span
+        return replace(
+            data,
+            points=_rounded(scaling.unit_points(data.points)),
+            rays=_rounded(rays / rays.norm(dim=-1, keepdim=True)),
+            values=_rounded(data.values, -8),
+            variances=_rounded(data.variances),
+        )
+
+    def _units(self, data: Dataset) -> Tensor:
+        scaling = self.model.scaling
+        return self.y_std * (data.ray_lengths(scaling.span) if scaling.scales_inputs else 1)
+
+
+def _informative(data: Dataset, sizes: Tensor) -> Tensor:
+    """Whether each row says anything about the scale of f, `(N,)`.
+
+    Derivatives that are zero and values that are all equal do not. A flat function matches them
+    perfectly, so their likelihood grows without bound as the kernel collapses.
+    """
+    is_value, stated = data.orders == 0, data.variances > 0
+    varying = data.values.abs() > ROUNDING * sizes
+    varying[is_value] = len(data.values[is_value].unique()) > 1
+    if is_wide(data) and varying.any():  # the span solver needs every row
+        return torch.ones_like(varying)
+    return varying | stated
+
+
+def _without_effect(scaling: Scaling) -> Scaling:
+    """The scaling of data that has been through `scaling`."""
+    done = copy.copy(scaling)
+    done._buffers = dict(scaling._buffers)
+    done.y_mean, done.y_std = torch.zeros_like(scaling.y_std), torch.ones_like(scaling.y_std)
+    if scaling.scales_inputs:
+        done.lower, done.span = torch.zeros_like(scaling.span), torch.ones_like(scaling.span)
+    done.scales_inputs = done.logarithmic = False
+    return done
+
+
+def _rounded(x: Tensor, least_exponent: int = -200) -> Tensor:
+    step = torch.ldexp(torch.ones_like(x), x.frexp().exponent.clamp_min(least_exponent) - BITS)
+    return (x / step).round() * step
+
+
+def _orders(mask: Tensor) -> tuple[int, ...]:
+    return tuple(mask.nonzero()[:, 0].tolist())

@@ -1,0 +1,98 @@
+"""A model's structure, in plain words."""
+
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dataset import find_rows
+from .prior import Prior
+from .structure import Structure
+from .trust import Outlier, Source, Trust
+
+NOTABLE = 0.1  # the share of an input's slope variance from which its own term is mentioned
+MAX_LISTED = 10
+BENT = 0.5  # a warp whose slope changes by e to less than this is not worth a mention
+
+
+def noun(order: int) -> str:
+    return f"derivatives of order {order}" if order else "values"
+
+
+@torch.no_grad()
+def description(prior: Prior, structure: Structure, columns: list[Any] | None) -> str:
+    """For example, "logarithmic output; additive in x0 to x3"."""
+    form, terms, found = structure.form, prior.terms, []
+    if prior.scaling.logarithmic:
+        found.append("logarithmic output")
+    if (output := prior.output_warp) is not None:
+        found.append("logarithmic output" if output.tilt.abs() > 0.5 else "output with long tails")
+    if prior.warp is not None:
+        ends = prior.warp.lower + prior.warp.width * terms.unit.new_tensor([[0], [0.5], [1]])
+        slopes = prior.warp.derivatives(ends, 1)[1].log()
+        found.append(f"warped in {_inputs(slopes.amax(0) - slopes.amin(0), BENT, columns)}")
+    if form.additive:
+        shares, full = terms.shares(), prior.kernel.base_kernel.lengthscale[0] / terms.unit
+        own = shares[1:] * (-2 * terms.single_log_lengthscale).exp()
+        found.append(f"additive in {_inputs(own / (own + shares[0] / full**2), NOTABLE, columns)}")
+    if form.subspace:
+        found.append(f"varies mostly along {form.subspace} direction{'s' * (form.subspace > 1)}")
+    if form.rough:
+        found.append(f"rough, with detail on {float(terms.scales()[1][1]):.2g} of the lengthscales")
+    if form.bowl:
+        found.append("a quadratic trend in each input")
+    if structure.tied:
+        found.append("lengthscales set by the slopes")
+    return "; ".join(found) or "plain"
+
+
+def distrust(trust: Trust, train_X: Tensor, columns: list[Any] | None) -> list[str]:
+    """One sentence for each exception in `trust`: which rows or inputs, and why."""
+
+    def named(source: Source) -> str:
+        if source.axis is None:
+            return f"The {noun(source.order)} for all inputs ({_listed(range(train_X.shape[-1]))})"
+        label = f" ({columns[source.axis]})" if columns else ""
+        return f"The derivatives for input {source.axis}{label}"
+
+    def placed(outlier: Outlier) -> str:
+        row = row_of(outlier, train_X)
+        place = f"row {row}" if row >= 0 else f"the point {list(outlier.point)}"
+        return f"{noun(outlier.order)} at {place} are" if outlier.order else f"value at {place} is"
+
+    return [
+        *(
+            f"{named(source)} are left out: the other data is predicted better without them."
+            for source in trust.ignored
+        ),
+        *(
+            f"{named(source)} are rescaled: they are {factor:.4g} times the function's own."
+            for source, factor in trust.rescaled
+        ),
+        *(
+            f"The {placed(o)} left out, being far from what the rest predicts."
+            for o in trust.outliers
+        ),
+    ]
+
+
+def row_of(outlier: Outlier, train_X: Tensor) -> int:
+    """The first row of `train_X` at its point, or −1."""
+    return int(find_rows(train_X.new_tensor([outlier.point]), train_X))
+
+
+def _listed(axes: range) -> str:
+    return ", ".join(map(str, axes)) if len(axes) <= MAX_LISTED else f"0 to {axes[-1]}"
+
+
+def _inputs(sizes: Tensor, least: float, columns: list[Any] | None) -> str:
+    """The inputs whose `sizes` reach `least`, or else the largest; in runs such as "x0 to x3"."""
+    axes = (sizes >= sizes.max().clamp_max(least)).nonzero()[:, 0].tolist()
+    if columns:
+        return ", ".join(str(columns[axis]) for axis in axes)
+    runs = [[axis for _, axis in run] for _, run in groupby(enumerate(axes), lambda p: p[1] - p[0])]
+    return ", ".join(
+        f"x{run[0]} to x{run[-1]}" if len(run) > 2 else ", ".join(f"x{axis}" for axis in run)
+        for run in runs
+    )

@@ -1,0 +1,94 @@
+"""`fit` finds a function's structure, says so, and keeps it."""
+
+import pytest
+import torch
+from gpytorch.kernels import RBFKernel, ScaleKernel
+
+from gpytorch_degp import DerivativeGP, Observed, Partial
+from gpytorch_degp.kernels.terms import Form
+
+from ..helpers import KINDS, build, close, moments, normal, quiet_fit, rmse, sample, uniform
+
+
+def separable(X):
+    return torch.sin(9 * X + torch.arange(X.shape[-1])).sum(-1)
+
+
+def ridge(X):
+    a, b = ((X - 0.5) @ normal(X.shape[-1], 2) / 2).unbind(-1)
+    return torch.sin(2 * a) * torch.cos(b) + b
+
+
+def exponential(X):
+    return -torch.exp(5 * X[:, 0] * X[:, 1] - 4 * X[:, 2] + 2 * X[:, 1])
+
+
+def rippled(X):
+    return 5 * (X - 0.4).square().sum(-1) + 0.02 * torch.sin(300 * X).prod(-1)
+
+
+def plain_error(f, n, d, kind="full"):
+    X, y, G = sample(n, d, f=f)
+    model = build(kind, X, y, grad=G, output_warp=None, warp=None, noise="exact")
+    quiet_fit(model, consider=())
+    assert model.described() == "plain"
+    return rmse(model, *sample(200, d, 1, f)[:2])
+
+
+@pytest.mark.parametrize(
+    ("f", "n", "d", "words"),
+    [
+        (separable, 14, 5, "additive in x0 to x4"),
+        (ridge, 18, 10, "varies mostly along 2 directions"),
+        (exponential, 16, 3, "logarithmic output"),
+        (rippled, 25, 2, "rough"),
+    ],
+)
+def test_it_is_found_named_and_saved(f, n, d, words):
+    (X, y, G), (test, truth, _) = sample(n, d, f=f), sample(200, d, 1, f)
+    model, again = DerivativeGP(X, y, grad=G), DerivativeGP(X, y, grad=G)
+    report = quiet_fit(model)
+    assert words in report.structure and words in repr(model)
+    assert report.candidates[0][1] == 0 > dict(report.candidates)["plain"]
+    assert rmse(model, test, truth) < 0.1 * plain_error(f, n, d)
+    again.load_state_dict(model.state_dict())
+    assert again.structure == model.structure
+    close(moments(again, test), moments(model, test))
+
+
+def test_an_ensemble_finds_it_too():
+    X, y, G = sample(30, 3, f=separable)
+    model = build("ensemble", X, y, grad=G)
+    assert "additive" in quiet_fit(model).structure
+    error = rmse(model, *sample(200, 3, 1, separable)[:2])
+    assert error < 0.1 * plain_error(separable, 30, 3, "ensemble")
+
+
+def test_a_bowl_in_400_inputs_from_10_points():
+    X, y, G = sample(10, 400, f=lambda X: X.square().sum(-1))
+    model, test = DerivativeGP(X, y, grad=G), uniform(100, 400, seed=1)
+    assert "quadratic trend" in quiet_fit(model).structure
+    truth = test.square().sum(-1)
+    assert rmse(model, test, truth) < 0.1 * truth.std()
+
+
+@KINDS
+def test_the_user_can_limit_the_search_or_name_a_structure(kind):
+    X, y, G = sample(10, 3, f=separable)
+    model = build(kind, X, y, grad=G, warp=None, output_warp=None)
+    quiet_fit(model, consider=["subspace"], require="rough")
+    assert model.structure.form.rough and not model.structure.form.additive
+    with pytest.raises(ValueError, match="consider has 'cubic'; expected some of additive"):
+        quiet_fit(model, consider=["cubic"])
+
+
+def test_a_given_kernel_and_a_lone_derivative_switch_the_choices_off():
+    X, y, G = sample(12, 3, f=exponential)
+    given = DerivativeGP(X, y, grad=G, covar_module=ScaleKernel(RBFKernel()))
+    assert quiet_fit(given).structure == "plain" and given.structure.form == Form()
+    with pytest.raises(ValueError, match="require needs the default kernel"):
+        quiet_fit(given, require=["additive"])
+    x, _, slope = sample(1, 3, 1, exponential)
+    lone = DerivativeGP(X, y, grad=G, derivatives=[Observed(Partial(0), x, slope[:, 0])])
+    quiet_fit(lone, consider=())
+    assert not lone.structure.output_warp

@@ -1,0 +1,112 @@
+"""The terms that `fit` can add to the default kernel, and the output warp, against autograd."""
+
+import itertools
+
+import pytest
+import torch
+from botorch.sampling.pathwise import draw_matheron_paths
+
+from gpytorch_degp import DerivativeGP, Directional, Partial, gradient, hessian, observe
+from gpytorch_degp.kernels.terms import Form
+from gpytorch_degp.models.structure import Structure
+from gpytorch_degp.rows import rows_for
+
+from ..helpers import (
+    VALUE,
+    autograd_covariance,
+    close,
+    mean_derivative,
+    normal,
+    sample,
+    smooth,
+    uniform,
+)
+
+OPERATORS = [VALUE, Partial(1), Partial(0, 0), Directional(normal(2, 3), [0.3, -1.2, 0.5])]
+FORMS = [Form(*choice) for choice in itertools.product([False, True], [0, 2], [False, True])][1:]
+
+
+def with_form(form, warp=None, n=4):
+    X, y, G = sample(n, 3)
+    model = DerivativeGP(X, y, grad=G, warp=warp, normalize=False)
+    for i, tensor in enumerate([*model.parameters(), model.terms.directions, model.terms.bowl]):
+        tensor.data += 0.3 * normal(*tensor.shape, seed=i)
+    model.record.structure = Structure(form=form)
+    return model
+
+
+def written_out(model, form):
+    terms, warp = model.terms, model.warp.map if model.warp.enabled else lambda x: x
+    ratio = terms.short_log_ratio.exp()[0]
+    weight = form.rough * (terms.short_log_slope.exp()[0] * ratio) ** 2
+    rates, shear = terms.subspace_log_rate.exp(), terms.subspace_shear[0]
+    first, second = (terms.directions * rates).mT[:2]
+
+    def profile(s):
+        return (torch.exp(-s / 2) + weight * torch.exp(-s / 2 / ratio**2)) / (1 + weight)
+
+    def formula(a, b):
+        gap = warp(a) - warp(b)
+        s = (gap / model.covar_module.base_kernel.lengthscale[0]).square().sum()
+        if form.subspace:
+            s = s + ((a - b) @ (first + shear * second)) ** 2 + ((a - b) @ second) ** 2
+        weights = form.additive * terms.single_logit.exp()
+        singles = profile((gap / terms.unit / terms.single_log_lengthscale.exp()) ** 2)
+        total = (profile(s) + weights @ singles) / (1 + weights.sum())
+        return model.covar_module.outputscale * total
+
+    return formula
+
+
+@pytest.mark.parametrize("warp", [None, "asinh"])
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_covariances_through_second_order(form, warp):
+    model, A, B = with_form(form, warp), uniform(2, 3, seed=1), uniform(2, 3, seed=2)
+    B[0] = A[0]
+    covariance, a, b = model.prior.covariance, rows_for(A, OPERATORS), rows_for(B, OPERATORS)
+    expected = autograd_covariance(written_out(model, form), A, OPERATORS, B, OPERATORS)
+    close(covariance.matrix(a, b), expected, atol=1e-8)
+    close(covariance.diagonal(a, b), expected.diagonal(), atol=1e-8)
+    batch = rows_for(torch.stack([B, A]), OPERATORS)
+    close(covariance.matrix(batch, b)[1], expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("form", [Form(True, 2, True, True), Form(bowl=True)], ids=str)
+def test_predicted_derivatives_are_those_of_the_mean(form):
+    model, X = with_form(form, "asinh"), uniform(2, 3, seed=1)
+    for operator in [*OPERATORS, Partial(0, 1, 1)]:
+        close(
+            model.posterior(X, operators=operator).mean[:, 0], mean_derivative(model, X, operator)
+        )
+
+
+@pytest.mark.parametrize("form", [Form(True, 0, False), Form(True, 2, True, True)], ids=str)
+def test_paths_have_the_posteriors_moments(form):
+    model, X = with_form(form, n=3), 2 * uniform(5, 3, seed=1)
+    draws = torch.cat([draw_matheron_paths(model, torch.Size([200]))(X) for _ in range(5)])
+    z = (draws - model.posterior(X).mean[:, 0]) / model.posterior(X).variance[:, 0].sqrt()
+    assert z.mean(0).abs().max() < 0.15 and (z.std(0) - 1).abs().max() < 0.25
+
+
+def positive(X):
+    return smooth(X).exp()
+
+
+def test_the_output_warp_follows_the_chain_rule():
+    X, operators = uniform(4, 2), [*gradient(2), *hessian(2), *map(Partial, [0], [0], [1])]
+    model = DerivativeGP(
+        X, positive(X), derivatives=observe(positive, X, operators), normalize=False
+    )
+    warp = model.output_warp
+    warp.log_strength.data += 1.5
+    warp.tilt.data += 0.4
+    model.record.structure = Structure(output_warp=True)
+
+    def warped(X):
+        return warp(positive(X)[:, None])[:, 0]
+
+    by_autograd = DerivativeGP(X, warped(X), derivatives=observe(warped, X, operators))
+    latent, data = model.prior.latent(model.data)[0], by_autograd.data
+    assert data.directions.equal(model.data.directions)
+    close(latent, data.values)
+    close(model.prior.restored(warped(X)), positive(X))
