@@ -93,6 +93,51 @@ def _styblinski_tang(x: Tensor) -> Tensor:
     return (x**4 - 16 * x**2 + 5 * x).sum(-1) / 2
 
 
+def _robot_arm(x: Tensor) -> Tensor:
+    headings, lengths = x[..., :4].cumsum(-1), x[..., 4:]
+    return torch.polar(lengths, headings).sum(-1).abs()
+
+
+def _ishigami(x: Tensor) -> Tensor:
+    return x[..., 0].sin() * (1 + 0.1 * x[..., 2] ** 4) + 7 * x[..., 1].sin() ** 2
+
+
+def _sobol_g(x: Tensor) -> Tensor:
+    damping = x.new_tensor([0, 1, 4.5, 9, 99, 99])
+    return (((4 * x - 2).abs() + damping) / (1 + damping)).prod(-1)
+
+
+def _goldstein_price(x: Tensor) -> Tensor:
+    u, v = x.unbind(-1)
+    total, gap = u + v, 2 * u - 3 * v
+    first = 1 + (total + 1) ** 2 * (19 - 14 * total + 3 * total**2)
+    return first * (30 + gap**2 * (18 - 16 * gap + 3 * gap**2))
+
+
+def _ridge(x: Tensor) -> Tensor:
+    random = torch.randn(20, 2, dtype=x.dtype, generator=torch.Generator().manual_seed(1))
+    a, b = (x @ torch.linalg.qr(random).Q.to(x)).unbind(-1)
+    return (3 * a).sin() + a * b + (b / 2).exp()
+
+
+def _corner_peak(x: Tensor) -> Tensor:
+    return (1 + x @ x.new_tensor([0.9, 0.7, 0.5, 0.4, 0.3, 0.2])) ** -7
+
+
+def _shock(x: Tensor) -> Tensor:
+    return (25 * (x[..., 0] + x[..., 1] ** 2 / 2 - 0.7)).tanh() + x[..., 2]
+
+
+def _max_stress(x: Tensor) -> Tensor:
+    a, b, c, d = x.unbind(-1)
+    return (1 / (0.3 + a) + b).maximum(2 * c**2 + d).maximum(1.2 + a * d)
+
+
+def _friedman(x: Tensor) -> Tensor:
+    a, b, c, d, e = x.unbind(-1)
+    return 10 * (math.pi * a * b).sin() + 20 * (c - 0.5) ** 2 + 10 * d + 5 * e
+
+
 FUNCTIONS = {
     "OTL": Function(_otl, [(50, 150), (25, 70), (0.5, 3), (1.2, 2.5), (0.25, 1.2), (50, 300)]),
     "Borehole": Function(
@@ -109,12 +154,25 @@ FUNCTIONS = {
     "Ackley-3": Function(_ackley, [(-32.768, 32.768)] * 3, 0),
     "Rosenbrock-4": Function(_rosenbrock, [(-2.048, 2.048)] * 4, 0),
     "Styblinski-Tang-4": Function(_styblinski_tang, [(-5, 5)] * 4, 4 * -39.16616570377141),
+    "Rosenbrock-8": Function(_rosenbrock, [(-5, 10)] * 8, 0),
+    "Styblinski-Tang-8": Function(_styblinski_tang, [(-5, 5)] * 8),
+    "Robot arm": Function(_robot_arm, [(0, 2 * math.pi)] * 4 + [(0, 1)] * 4),
+    "Ishigami": Function(_ishigami, [(-math.pi, math.pi)] * 3),
+    "Sobol G": Function(_sobol_g, [(0, 1)] * 6),
+    "Goldstein-Price": Function(_goldstein_price, [(-2, 2)] * 2),
+    "Ridge": Function(_ridge, [(-1, 1)] * 20),
+    "Corner peak": Function(_corner_peak, [(0, 1)] * 6),
+    "Shock": Function(_shock, [(0, 1)] * 3),
+    "Max stress": Function(_max_stress, [(0, 1)] * 4),
+    "Friedman": Function(_friedman, [(0, 1)] * 5),
 }
 
 
-def errors(model: torch.nn.Module, X: Tensor, y: Tensor) -> tuple[float, float]:
+def errors(
+    model: torch.nn.Module, X: Tensor, y: Tensor, with_noise: bool = True
+) -> tuple[float, float]:
     """The RMSE at test points, and the share of them inside the 95% intervals."""
-    posterior = model.posterior(X, observation_noise=True)
-    error = posterior.mean[:, 0] - y
-    covered = error.abs() <= 1.96 * posterior.variance[:, 0].sqrt()
-    return float(error.square().mean().sqrt()), float(covered.double().mean())
+    posterior = model.posterior(X, observation_noise=with_noise)
+    low, high = posterior.quantile(y.new_tensor([0.025, 0.975]))[..., 0]
+    rmse = (posterior.mean[:, 0] - y).square().mean().sqrt()
+    return float(rmse), float(((low <= y) & (y <= high)).double().mean())

@@ -1,11 +1,17 @@
 """Clocks and memory gauges."""
 
+import json
 import multiprocessing
 import resource
+import shutil
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,3 +40,19 @@ def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
     """`work(*arguments)`, where `peak_bytes` has no history."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         return pool.submit(work, *arguments).result()
+
+
+def in_release(commit: str, module: str, *arguments: str) -> Any:
+    """What a benchmark prints as JSON, when it is run on the package as it was at `commit`."""
+    root = Path(__file__).parents[1]
+    with tempfile.TemporaryDirectory() as folder:
+        archive = Path(folder, "package.tar")
+        subprocess.run(
+            ["git", "archive", "-o", archive, commit, "gpytorch_degp"], cwd=root, check=True
+        )
+        shutil.unpack_archive(archive, folder)
+        shutil.copytree(root / "benchmarks", Path(folder, "benchmarks"))
+        command = [sys.executable, "-m", module, *arguments]
+        return json.loads(
+            subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE).stdout
+        )

@@ -31,12 +31,17 @@ def load(folder: Path, name: str, output: int | None) -> list[Tensor]:
     return [torch.from_numpy(a) for a in (file["x"], file["y"][pick], file["grad"][pick])]
 
 
+def split(data: list[Tensor], n: int, seed: int) -> list[Tensor]:
+    """Points, values and gradients of n random rows; and points and values of 200 others."""
+    order = np.random.default_rng(seed).permutation(len(data[0]))
+    return [*(part[order[:n]] for part in data), *(part[order[-200:]] for part in data[:2])]
+
+
 def hold_out(data: list[Tensor], model: str, seed: int) -> tuple[float, float]:
     """RMSE over the test values' standard deviation, and coverage: 25 points, tested on 200."""
-    order = np.random.default_rng(seed).permutation(len(data[0]))
-    fitted = MODELS[model](*(part[order[:25]] for part in data))
+    *train, X, y = split(data, 25, seed)
+    fitted = MODELS[model](*train)
     fit(fitted, progress=False)
-    X, y, _ = (part[order[-200:]] for part in data)
     rmse, coverage = errors(fitted, X, y)
     return rmse / float(y.std()), coverage
 

@@ -6,10 +6,22 @@ from functools import partial
 
 import torch
 from botorch.acquisition import qKnowledgeGradient
+from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
+from gpytorch.kernels import RBFKernel, ScaleKernel
+from gpytorch.mlls import ExactMarginalLogLikelihood
 from scipy.linalg import lapack
 
-from gpytorch_degp import DerivativeGP, Directional, MultiSubmodel, fit, gradient, hessian, observe
+from gpytorch_degp import (
+    DerivativeGP,
+    Directional,
+    MultiSubmodel,
+    Partial,
+    fit,
+    gradient,
+    hessian,
+    observe,
+)
 
 from .functions import FUNCTIONS
 from .measuring import in_new_process, peak_bytes, seconds
@@ -82,19 +94,24 @@ def morris(device: str) -> None:
     report(
         "Step, 10 groups", seconds(step_of(MultiSubmodel(model, 10)), 20), "peer step", peer_step
     )
-    for warp in None, "auto":
-        fresh = model_of("Morris", 100, device, warp=warp)
+    for name, options in (
+        ("a given RBF", {"covar_module": ScaleKernel(RBFKernel(ard_num_dims=20))}),
+        ("defaults", {}),
+    ):
+        fresh = DerivativeGP(X, y, grad=G, **options)
         time = seconds(partial(fit, fresh, progress=False), 1, warm_up=False)
-        report(f"Whole fit, `warp={warp!r}`", time, "peer step", peer_step)
+        report(f"Whole fit, {name}", time, "peer step", peer_step)
 
     X_test = MORRIS.design(250, 99).to(device)
 
-    def predict(points: torch.Tensor) -> object:
-        posterior = model.posterior(points)
+    def predict(points: torch.Tensor, operators: list | None = None) -> object:
+        posterior = model.posterior(points, operators=operators)
         return posterior.mean, posterior.variance
 
     theirs = seconds(partial(peer.predict, X_test), 3)
-    report("Mean and variance of 250 values", seconds(partial(predict, X_test)), "peer", theirs)
+    every = partial(predict, X_test, [Partial(), *gradient(20)])
+    report("Mean and variance of 250 values and gradients", seconds(every), "peer", theirs)
+    report("The same of the values alone", seconds(partial(predict, X_test)), "peer", theirs)
 
     nine = observe(MORRIS, X[:9], [*gradient(20), *hessian(20)])  # 2,079 rows
     rays = [Directional(ray) for ray in torch.randn(20, 100, 20, dtype=X.dtype, device=device)]
@@ -134,7 +151,25 @@ def knowledge_gradient(device: str) -> None:
         report(f"qKG and gradient, {restarts} candidates", ours, "`SingleTaskGP`", theirs)
 
 
-PARTS = {part.__name__: part for part in (steps, morris, knowledge_gradient, prediction)}
+def refits(device: str) -> None:
+    """One more point: the median over nine designs, each with its models already built."""
+    for name, n in ("Branin", 10), ("Branin", 20), ("Hartmann-6", 30):
+        times = []
+        for seed in range(9):
+            X, y, G = FUNCTIONS[name].sample(n + 1, seed, device)
+            earlier, model = (DerivativeGP(X[:k], y[:k], grad=G[:k]) for k in (n, n + 1))
+            fit(earlier, progress=False)
+            peer = SingleTaskGP(X, y[:, None])
+            works = (
+                partial(fit, model, start_from=earlier, progress=False),
+                partial(fit_gpytorch_mll, ExactMarginalLogLikelihood(peer.likelihood, peer)),
+            )
+            times.append([seconds(work, 1, warm_up=False) for work in works])
+        ours, theirs = torch.tensor(times).median(0).values.tolist()
+        report(f"Refit, {name} with {n} points", ours, "`SingleTaskGP`", theirs)
+
+
+PARTS = {part.__name__: part for part in (steps, morris, refits, knowledge_gradient, prediction)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,122 +1,117 @@
-"""Random awkward problems with default settings: none may crash, or give NaN or a variance < 0."""
+"""Random problems with default settings: none may crash, and few may be confidently wrong.
+
+Every other problem is awkward in its form, and must give finite results. The rest have a hard
+function or wrong data, and their answers are judged on fresh points.
+"""
 
 import argparse
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpytorch_degp import (
-    DerivativeGP,
-    Directional,
-    MultiSubmodel,
-    Partial,
-    fit,
-    gradient,
-    hessian,
-    leave_one_out,
-    observe,
-)
+from gpytorch_degp import DerivativeGP, Partial, fit, leave_one_out
+
+from . import awkward
+from .functions import Function, errors
+
+LOW_COVERAGE, ERROR_RATIO, MAX_SHARE = 0.5, 2, 0.02
+FEATURES = ["smooth", "step", "kink", "ripples", "idle inputs"]
+FAULTS = ["none", "bad value", "bad gradient", "wrong scale", "wrong column", "noise"]
 
 
-def random_function(rng: np.random.Generator, d: int) -> Callable[[Tensor], Tensor]:
-    W = torch.from_numpy(rng.normal(size=(d, 3)) * 10 ** rng.uniform(-1, 1) / d**0.5)
-    shapes = [
-        lambda z: z.sin().sum(-1),
-        lambda z: z.square().sum(-1),
-        lambda z: z.tanh().prod(-1),
-        lambda z: z[:, 0].exp(),
-        lambda z: z[:, 0].abs() + z[:, 1],
-        lambda z: z[:, 0],
-        lambda z: 0 * z[:, 0],
-    ]
-    shape = shapes[rng.choice(len(shapes), p=[0.3, 0.15, 0.2, 0.15, 0.1, 0.05, 0.05])]
-    return lambda unit: shape(unit @ W)
-
-
-def random_design(rng: np.random.Generator, n: int, d: int) -> Tensor:
-    unit, half = rng.random((n, d)), n // 2
-    match rng.integers(8):
-        case 0:  # duplicates, or nearly
-            unit[n - half :] = unit[:half] + rng.choice([0, 1e-12, 1e-8, 1e-4])
-        case 1:  # converging on one spot
-            unit[half:] = unit[0] + (unit[half:] - unit[0]) * 0.3 ** np.arange(n - half)[:, None]
-        case 2:
-            unit[:, 0] = 0.5
-        case 3:  # on a line
-            unit[:] = unit[:, :1]
-        case 4:  # over four decades
-            unit = 1e-4**unit
-        case 5:  # on a coarse grid
-            unit = (2 * unit).round() / 2
-    return torch.from_numpy(unit)
-
-
-def problem(seed: int) -> tuple[Any, Tensor]:
-    """An unfitted model, and points to predict at."""
-    rng = np.random.default_rng(seed)
-
-    def sometimes(chance: float) -> bool:
-        return rng.random() < chance
-
-    def spoiled(data: Tensor) -> Tensor:
-        size = data.std(correction=0) * 10 ** rng.uniform(-4, 0) * sometimes(0.25)
-        missing = rng.random(data.shape) < 0.3 * sometimes(0.25)
-        return (
-            data + torch.from_numpy(np.where(missing, np.nan, rng.normal(size=data.shape))) * size
-        )
-
-    n, d = int(rng.choice([1, 2, 3, 5, 8, 12, 20])), int(rng.choice([1, 2, 3, 4, 8]))
-    units = torch.from_numpy(10 ** (rng.uniform(-6, 5, d) * sometimes(0.5)))
-    scale = 10 ** (rng.uniform(-12, 12) * sometimes(0.5))
-    x_shift, y_shift = (10 ** rng.uniform(0, 9) * sometimes(0.2) for _ in range(2))
-    shape = random_function(rng, d)
+def hard_function(rng: np.random.Generator, feature: str, d: int) -> Callable[[Tensor], Tensor]:
+    W, phase = torch.from_numpy(rng.normal(size=(d, 4))) * 2 / d**0.5, rng.uniform(0, 6)
+    if feature == "idle inputs":
+        W[2:] = 0
+        W *= (d / 2) ** 0.5
+    height, frequency = 10 ** rng.uniform(-2.5, -1), 10 ** rng.uniform(2, 3.5)
 
     def f(X: Tensor) -> Tensor:
-        return scale * (shape(X / units - x_shift) + y_shift)
+        a, b, c, edge = ((X - 0.5) @ W).unbind(-1)
+        extra = {
+            "step": edge > 0,
+            "kink": edge.abs(),
+            "ripples": height * (frequency * X).sin().sum(-1),
+        }
+        return (2 * a + phase).sin() + b * c / 2 + (c / 2).exp() + extra.get(feature, 0)
 
-    X = (random_design(rng, n, d) + x_shift) * units
-    y, G = f(X), torch.stack([spoiled(o.values) for o in observe(f, X, gradient(d))], -1)
-    y, G = [(spoiled(y), G), (y, None), (None, G)][rng.choice(3, p=[0.8, 0.1, 0.1])]
-    others = observe(f, X[:2], hessian(min(d, 2))) if sometimes(0.15) else []
-    if sometimes(0.15):
-        others += observe(f, X, Directional(torch.from_numpy(rng.normal(size=(n, d))) * units))
-    if sometimes(0.15) and not x_shift:
-        X, y, G = (None if part is None else part.float() for part in (X, y, G))
-    model = DerivativeGP(X, y, grad=G, derivatives=others)
-    if sometimes(0.4) and len(model.data):
-        model = MultiSubmodel(model, int(rng.integers(1, min(n, 4) + 1)))
-    return model, torch.cat([X, (torch.from_numpy(rng.uniform(-1, 2, (8, d))) + x_shift) * units])
+    return f
 
 
-def outcome(seed: int) -> str:
-    model, X = problem(seed)
+def spoil(rng: np.random.Generator, fault: str, y: Tensor, G: Tensor) -> None:
+    row = rng.integers(len(y))
+    match fault:
+        case "bad value":
+            y[row] = rng.choice([-999, 1e6, 10 * float(y.abs().max())])
+        case "bad gradient":
+            G[row] *= rng.choice([0, -1, 10, 100])
+        case "wrong scale":
+            G *= rng.choice([0.1, 0.5, 1.2, 2, 10])
+        case "wrong column":
+            G[:, rng.integers(2)] *= rng.choice([0, -1, 3])
+        case "noise":
+            G += G.std() * 10 ** rng.uniform(-3, -0.5) * torch.from_numpy(rng.normal(size=G.shape))
+
+
+def judged(seed: int) -> list[str]:
+    """What is wrong with the answer to a hard problem."""
+    rng = np.random.default_rng(seed)
+    feature, fault = rng.choice(FEATURES), rng.choice(FAULTS, p=[0.4, *[0.12] * 5])
+    d = int(rng.choice([8, 12] if feature == "idle inputs" else [2, 3, 4]))
+    function = Function(hard_function(rng, feature, d), [(0, 1)] * d)
+    X, y, G = function.sample(int(rng.choice([15, 20, 30])), seed)
+    spoil(rng, fault, y, G)
+    results = []
+    for model in DerivativeGP(X, y, grad=G), DerivativeGP(X, y):
+        fit(model, progress=False)
+        results.append(errors(model, *function.sample(300, 99)[:2], with_noise=False))
+    (error, coverage), (alone, _) = results
+    verdicts = ["overconfident"] * (coverage < LOW_COVERAGE)
+    verdicts += ["worse than values alone"] * (error > ERROR_RATIO * alone)
+    if verdicts:
+        print(
+            f"Problem {seed}, {feature}, {fault}: error {error / alone:.2g} times, {coverage:.0%} covered"
+        )
+    return ["judged", *verdicts]
+
+
+def survived(seed: int) -> list[str]:
+    """Raises unless an awkward problem gives finite results."""
+    model, X = awkward.problem(seed)
     if not len(model.data):
-        return "no data"
-    fit(model, progress=False)
+        return ["no data"]
+    try:
+        fit(model, progress=False)
+    except ValueError as error:
+        if "groups hold a value" not in str(error):
+            raise
+        return ["refused, as documented"]
     posterior = model.posterior(X, operators=[Partial(), Partial(0)])
     results = [posterior.mean, posterior.variance.sqrt(), posterior.rsample()]
     if len(model.train_targets) > 1 and len(model.data.points) > 1:
         results.append(leave_one_out(model).mean)
     if not all(result.isfinite().all() for result in results):
         raise FloatingPointError("a NaN, an infinity or a negative variance")
-    return "passed"
+    return ["finite"]
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--problems", type=int, default=1000)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--problems", type=int, default=400)
     parser.add_argument("--first", type=int, default=0, help="the first problem's seed")
     arguments, counts = parser.parse_args(), Counter()
+    warnings.simplefilter("ignore")
     for seed in range(arguments.first, arguments.first + arguments.problems):
         try:
-            counts[outcome(seed)] += 1
+            counts.update(judged(seed) if seed % 2 else survived(seed))
         except Exception as error:
             counts["failed"] += 1
             print(f"Problem {seed}: {error!r}", flush=True)
     print(dict(counts))
-    sys.exit(counts["failed"] > 0)
+    wrong = max(counts["overconfident"], counts["worse than values alone"])
+    sys.exit(counts["failed"] > 0 or wrong > MAX_SHARE * counts["judged"])

@@ -19,8 +19,8 @@ from .problem import Fit, Problem
 def comparable_errors(problem: Problem, fit: Fit, held_out: HeldOut) -> Tensor:
     """The size of each given row's error, and its standard deviation, `(2, N)`.
 
-    They are NaN for rows that are distrusted, that say nothing new, or that were not really held
-    out. Neither is smaller than an error that holding out cannot show.
+    They are NaN for rows that are distrusted or that say nothing new. Neither is smaller than an
+    error that holding out cannot show.
     """
     structure, data = fit.structure, problem.data
     view = problem.view(structure.trust)
@@ -32,10 +32,7 @@ def comparable_errors(problem: Problem, fit: Fit, held_out: HeldOut) -> Tensor:
     result[:, view.rows[view.distinct]] = found.hypot(ROUNDING * view.sizes)[:, view.distinct]
     unexplained = data.values.index_copy(0, view.rows, found[0])
     result = result.maximum((data.orders == 0) * _hidden_wave(problem, unexplained))
-    usable = structure.trust.factors(data) == 1
-    if structure.form.subspace or structure.form.bowl:  # these are made from all the gradients
-        usable &= data.orders == 0
-    return result.where(usable, torch.nan)
+    return result.where(structure.trust.factors(data) == 1, torch.nan)
 
 
 def _unwarped(prior: Prior, inference: Inference, errors: Tensor, spreads: Tensor) -> Tensor:

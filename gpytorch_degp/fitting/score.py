@@ -17,8 +17,9 @@ from .starts import noise_levels
 from .view import View
 
 # In nats. A feature of the kernel costs the user nothing, noise gives up exactness, and distrust
-# accuses the user's data. A short scale wins a tie with noise at two orders, but not at one.
-FEATURE_PRICE, NOISE_PRICE, ROUGH_PRICE, DISTRUST_PRICE = 1.5, 2.5, 3.5, 5.0
+# accuses the user's data. A short scale wins a tie with noise at two orders, but not at one; a
+# subspace or a bowl pays as much, since only the values can judge it.
+FEATURE_PRICE, NOISE_PRICE, TERM_PRICE, DISTRUST_PRICE = 1.5, 2.5, 3.5, 5.0
 # Per point, for what is mostly slack for the kernel: noise under `FAINT` of the size, or a short
 # scale that is under `UNRESOLVED` of the long one and yet is no ripple that rules the slopes.
 SLACK_PRICE, FAINT, UNRESOLVED = 0.5, 2e-3, 0.03
@@ -48,12 +49,14 @@ class Candidate:
     def price(self) -> float:
         """What this fit must gain to be chosen over the plain one, in nats."""
         structure, form = self.structure, self.structure.form
-        features = structure.warp, structure.output_warp, form.additive, form.subspace, form.bowl
+        features = structure.warp, structure.output_warp, form.additive
+        # Derivatives that are of no use suggest ripples, and then exact values are the bolder claim.
+        alone = self.view.data.max_order == 0 < self.problem.data.max_order
         return (
-            FEATURE_PRICE * (sum(map(bool, features)) - structure.tied)
-            + NOISE_PRICE * len(structure.noisy)
+            FEATURE_PRICE * (sum(features) - structure.tied)
+            + NOISE_PRICE * (0 not in structure.noisy if alone else len(structure.noisy))
             + SLACK_PRICE * self._has_slack() * len(self.problem.data.points)
-            + ROUGH_PRICE * form.rough
+            + TERM_PRICE * (form.rough + form.bowl + (form.subspace > 0))
             + DISTRUST_PRICE * (len(structure.trust) + self._drowns_derivatives())
         )
 
@@ -87,6 +90,9 @@ class Candidate:
     def advantage(self, other: "Candidate") -> float:
         """The nats by which this fit is to be preferred, on the rows that both take as they are."""
         rows, extra = (self._errors + other._errors).isfinite().all(0), self.price - other.price
+        own, others = self.structure.form, other.structure.form
+        if (own.subspace, own.bowl) != (others.subspace, others.bowl):
+            rows &= self.problem.data.orders == 0  # these terms are made from all the gradients
         points, folds = self.problem.folds[rows].unique(return_inverse=True)
         if len(points) < MIN_FOLDS:
             return -extra
