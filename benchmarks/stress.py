@@ -58,25 +58,28 @@ def spoil(rng: np.random.Generator, fault: str, y: Tensor, G: Tensor) -> None:
             G += G.std() * 10 ** rng.uniform(-3, -0.5) * torch.from_numpy(rng.normal(size=G.shape))
 
 
-def judged(seed: int) -> list[str]:
-    """What is wrong with the answer to a hard problem."""
+def hard_problem(seed: int) -> tuple[str, *tuple[Tensor, ...]]:
+    """Its name; points, values and gradients to learn from; and points and values to test on."""
     rng = np.random.default_rng(seed)
     feature, fault = rng.choice(FEATURES), rng.choice(FAULTS, p=[0.4, *[0.12] * 5])
     d = int(rng.choice([8, 12] if feature == "idle inputs" else [2, 3, 4]))
     function = Function(hard_function(rng, feature, d), [(0, 1)] * d)
     X, y, G = function.sample(int(rng.choice([15, 20, 30])), seed)
     spoil(rng, fault, y, G)
-    results = []
+    return f"{feature}, {fault}", X, y, G, *function.sample(300, 99)[:2]
+
+
+def judged(seed: int) -> list[str]:
+    """What is wrong with the answer to a hard problem."""
+    (name, X, y, G, *test), results = hard_problem(seed), []
     for model in DerivativeGP(X, y, grad=G), DerivativeGP(X, y):
         fit(model, progress=False)
-        results.append(errors(model, *function.sample(300, 99)[:2], with_noise=False))
+        results.append(errors(model, *test, with_noise=False))
     (error, coverage), (alone, _) = results
     verdicts = ["overconfident"] * (coverage < LOW_COVERAGE)
     verdicts += ["worse than values alone"] * (error > ERROR_RATIO * alone)
     if verdicts:
-        print(
-            f"Problem {seed}, {feature}, {fault}: error {error / alone:.2g} times, {coverage:.0%} covered"
-        )
+        print(f"Problem {seed}, {name}: {error / alone:.2g} times, {coverage:.0%}", flush=True)
     return ["judged", *verdicts]
 
 

@@ -50,15 +50,21 @@ class Candidate:
         """What this fit must gain to be chosen over the plain one, in nats."""
         structure, form = self.structure, self.structure.form
         features = structure.warp, structure.output_warp, form.additive
-        # Derivatives that are of no use suggest ripples, and then exact values are the bolder claim.
+        # Useless derivatives suggest ripples, and then exact values are the bolder claim.
         alone = self.view.data.max_order == 0 < self.problem.data.max_order
         return (
             FEATURE_PRICE * (sum(features) - structure.tied)
             + NOISE_PRICE * (0 not in structure.noisy if alone else len(structure.noisy))
             + SLACK_PRICE * self._has_slack() * len(self.problem.data.points)
             + TERM_PRICE * (form.rough + form.bowl + (form.subspace > 0))
-            + DISTRUST_PRICE * (len(structure.trust) + self._drowns_derivatives())
+            + DISTRUST_PRICE * (len(structure.trust) + self.drowns_derivatives)
         )
+
+    @property
+    def drowns_derivatives(self) -> bool:
+        """Such noise is distrust in all but name, and must not be the cheaper way to it."""
+        levels = noise_levels(self.problem, self.fit)
+        return any(level > DROWNING for order, level in levels.items() if order)
 
     @cached_property
     def held_out(self) -> HeldOut:
@@ -115,11 +121,6 @@ class Candidate:
     def _errors(self) -> Tensor:
         errors = comparable_errors(self.problem, self.fit, self.held_out)
         return errors / self.problem.lengths  # so that all the rows of an order have one unit
-
-    def _drowns_derivatives(self) -> bool:
-        """Such noise is distrust in all but name, and must not be the cheaper way to it."""
-        levels = noise_levels(self.problem, self.fit)
-        return any(level > DROWNING for order, level in levels.items() if order)
 
     def _has_slack(self) -> bool:
         problem, terms = self.problem, self.problem.model.terms

@@ -8,7 +8,13 @@ from .candidates import FORMS, PRUNING, TERMS, noisier
 from .problem import Fit, Parameters, Problem
 from .score import NOISE_PRICE, Candidate, winner
 from .starts import QUIET, exact, first_starts, optional_noise, with_noise
-from .suspects import confirmed, rescaled_inputs, rescaled_orders, suspected, without_derivatives
+from .suspects import (
+    confirmed,
+    contradicted_inputs,
+    rescaled_orders,
+    suspected,
+    without_derivatives,
+)
 from .training import BRISK, finished, is_scouted, screened, trained
 
 PASSES = 2  # through the forms, since one may only pay once another is there
@@ -104,12 +110,14 @@ class Search:
             suspicions = list(suspected(problem, detective))
         for fewer in without_derivatives(problem, trust) if problem.learns_noise else ():
             family = self._trained(first_starts(problem, fewer, 1))
-            alone = winner(family)
+            # A fit that drowns its derivatives has already found a form for the rest.
+            same = self._moved(best.fit, fewer) if best.drowns_derivatives else []
+            alone = winner(family + self._trained(same))
             if not alone.trails_clearly(best) or alone.advantage(winner(plain)) > 0:
                 yield from self._challenger(alone, family)
             if not alone.trails_clearly(noisy):  # then the values know as well what to expect
                 suspicions += rescaled_orders(problem, alone.fit, trust)
-                suspicions += rescaled_inputs(problem, alone.fit, trust)
+                suspicions += contradicted_inputs(problem, alone.fit, trust)
         families = self._on_trial((first_starts(problem, each, 1) for each in suspicions), trust)
         leader = winner([winner(plain), *families])
         if leader in families and (best.structure.noisy or not leader.trails_clearly(best)):

@@ -14,8 +14,8 @@ from ..models.prior import Prior
 from ..models.trust import Outlier, Source, Trust
 from ..solvers.span import is_wide
 from .problem import Fit, Problem
-from .score import Candidate
-from .starts import QUIET, noise_levels, with_noise
+from .score import DROWNING, Candidate
+from .starts import LOUD, QUIET, noise_levels, with_noise
 
 CHANCE = 1e-3  # that any part of sound data is suspected
 MAX_SHARE = 0.2  # of the points; more outliers than that are noise, or a shape the kernel lacks
@@ -56,14 +56,22 @@ def suspected(problem: Problem, fit: Fit) -> Iterator[Trust]:
 def rescaled_orders(problem: Problem, fit: Fit, trust: Trust) -> Iterator[Trust]:
     """`trust`, if whole orders seem to be a multiple of what the values predict under `fit`."""
     data = problem.view(trust).data
-    orders = [Source(order) for order in data.orders.unique().tolist() if order]
-    yield from _against_values(problem, fit, trust, orders)
+    if compared := _against_values(problem, fit, trust):
+        orders = [Source(order) for order in data.orders.unique().tolist() if order]
+        yield from _rescaling(trust, data, *compared, orders)
 
 
-def rescaled_inputs(problem: Problem, fit: Fit, trust: Trust) -> Iterator[Trust]:
-    """The same for the derivatives of single inputs."""
-    if len(inputs := _inputs(problem.view(trust).data)) > 1:
-        yield from _against_values(problem, fit, trust, inputs)
+def contradicted_inputs(problem: Problem, fit: Fit, trust: Trust) -> Iterator[Trust]:
+    """The same for single inputs; and without those that the values deny, if they confirm some."""
+    data = problem.view(trust).data
+    if len(inputs := _inputs(data)) < 2 or not (compared := _against_values(problem, fit, trust)):
+        return
+    yield from _rescaling(trust, data, *compared, inputs)
+    given, errors = compared
+    shares = [errors[rows].norm() / given[rows].norm() for rows in (s.rows(data) for s in inputs)]
+    denied = [source for source, share in zip(inputs, shares, strict=True) if share > DROWNING]
+    if denied and any(share < LOUD for share in shares):
+        yield _ignoring(trust, denied)
 
 
 def confirmed(candidate: Candidate, earlier: Trust) -> Trust:
@@ -120,13 +128,12 @@ def _ignoring(trust: Trust, sources: list[Source]) -> Trust:
     return replace(trust, ignored=(*trust.ignored, *sources), rescaled=rescaled)
 
 
-def _against_values(
-    problem: Problem, fit: Fit, trust: Trust, sources: list[Source]
-) -> Iterator[Trust]:
+def _against_values(problem: Problem, fit: Fit, trust: Trust) -> tuple[Tensor, Tensor] | None:
+    """Each row, and its error when it is predicted from the values alone, if those can."""
     view = problem.view(trust)
     data, is_value = view.data, view.data.orders == 0
-    if not sources or not view.informative[is_value].any():
-        return
+    if not data.max_order or not view.informative[is_value].any():
+        return None
 
     def compared(prior: Prior) -> tuple[Tensor, Tensor]:
         values, given = view.inference.select(is_value), prior.latent(data)[0]
@@ -134,7 +141,7 @@ def _against_values(
         predicted = [predictor.in_pieces(predictor.mean, block) for block in data.blocks]
         return given, given - torch.cat(predicted)
 
-    yield from _rescaling(trust, data, *problem.using(fit, compared), sources)
+    return problem.using(fit, compared)
 
 
 def _rescaling(
@@ -158,14 +165,27 @@ def _rescaling(
 
 
 def _standing_out(problem: Problem, fit: Fit, folds: Tensor, misfits: Tensor) -> Tensor:
-    """Each fold's mean misfit over the other rows', or 0 if an F test puts it down to chance."""
+    """Each fold's mean misfit over that of all other rows, or 0 if chance explains it."""
     view, rows = problem.view(fit.structure.trust), folds >= 0
-    own = folds[rows].bincount(misfits[rows].nan_to_num()).cpu().numpy()
-    sizes = folds[rows].bincount().clamp_min(1).cpu().numpy()
+    own, sizes = folds[rows].bincount(misfits[rows].nan_to_num()), folds[rows].bincount()
     total = problem.using(fit, view.inference.misfit)
-    rest = (int(view.informative.sum()) - sizes).clip(1)
-    ratio = (own / sizes) / ((total - own).clip(1e-9 * total + 1e-300) / rest)
-    return misfits.new_tensor(ratio * (fdtrc(sizes, rest, ratio) * len(own) < CHANCE))
+    return _f_test(own, sizes, own.new_tensor(total), view.informative.sum())
+
+
+def _standing_out_of_its_order(data: Dataset, folds: Tensor, misfits: Tensor) -> Tensor:
+    """The same against the rows of the fold's own order, whose noise level it may have set."""
+    misfits, sizes = misfits.nan_to_num(), folds.bincount()
+    orders = torch.zeros_like(sizes).index_copy(0, folds, data.orders)
+    totals, counts = data.orders.bincount(misfits), data.orders.bincount()
+    return _f_test(folds.bincount(misfits), sizes, totals[orders], counts[orders])
+
+
+def _f_test(own: Tensor, sizes: Tensor, total: Tensor, count: Tensor) -> Tensor:
+    """The ratio of each part's mean to the mean of the rest, where it is significant, or else 0."""
+    sizes, rest = sizes.clamp_min(1), (count - sizes).clamp_min(1)
+    ratio = (own / sizes) / ((total - own).maximum(1e-9 * total + 1e-300) / rest)
+    chance = fdtrc(*(part.cpu().numpy() for part in (sizes, rest, ratio)))
+    return ratio * (ratio.new_tensor(chance) * len(own) < CHANCE)
 
 
 def _outliers(problem: Problem, fit: Fit) -> list[Outlier]:
@@ -179,9 +199,14 @@ def _outliers(problem: Problem, fit: Fit) -> list[Outlier]:
             break
         keys = torch.column_stack([view.data.point, view.data.orders])
         folds = keys.unique(dim=0, return_inverse=True)[1]
-        ratios = _standing_out(problem, fit, folds, problem.held_out(fit, folds).misfits)
+        misfits = problem.held_out(fit, folds).misfits
+        ratios = _standing_out(problem, fit, folds, misfits)
+        ratios = ratios.maximum(_standing_out_of_its_order(view.data, folds, misfits))
         worst = (ratios > ratios.max() / 2).nonzero()[:, 0]
-        new = [Outlier.of(problem.data, view.rows[folds == fold]) for fold in worst]
+        # A bad result makes its point's other orders look bad too, but explains more than they do.
+        worst = worst[folds.bincount(misfits.nan_to_num())[worst].argsort(stable=True)]
+        suspects = [Outlier.of(problem.data, view.rows[folds == fold]) for fold in worst]
+        new = list({outlier.point: outlier for outlier in suspects}.values())
         if not new or len({outlier.point for outlier in (*trust.outliers, *found, *new)}) > most:
             break
         found += new
