@@ -143,13 +143,11 @@ def noisier(problem: Problem, fit: Fit) -> list[Fit]:
 
 
 def quieter(problem: Problem, fit: Fit) -> list[Fit]:
-    """No noise at one of the orders that has it."""
-    noisy = fit.structure.noisy
-    return [
-        fit.having(noisy=tuple(other for other in noisy if other != order))
-        for order in optional_noise(problem, fit.structure.trust)
-        if order in noisy
-    ]
+    """No noise at one of the orders that has it, or at none."""
+    noisy = set(fit.structure.noisy)
+    optional = noisy & set(optional_noise(problem, fit.structure.trust))
+    choices = [{order} for order in sorted(optional)] + [optional] * (len(optional) > 1)
+    return [fit.having(noisy=tuple(sorted(noisy - dropped))) for dropped in choices]
 
 
 def simpler(problem: Problem, fit: Fit) -> list[Fit]:

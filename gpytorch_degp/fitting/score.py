@@ -24,6 +24,7 @@ FEATURE_PRICE, NOISE_PRICE, TERM_PRICE, DISTRUST_PRICE = 1.5, 2.5, 3.5, 5.0
 # scale that is under `UNRESOLVED` of the long one and yet is no ripple that rules the slopes.
 SLACK_PRICE, FAINT, UNRESOLVED = 0.5, 2e-3, 0.03
 DROWNING = 0.7  # noise of this share of the size is half of the variance
+NO_SKILL = 0.95  # held-out errors of this share of the data are those of guessing zero
 STANDARD_ERRORS = 0.5  # by which the dearer fit must lead, so that chance goes to the simpler
 CLEAR_LEAD = 0.5  # nats per point, or errors a third lower; a smaller lead could be luck
 MIN_FOLDS = 3  # fewer give no standard error
@@ -52,12 +53,13 @@ class Candidate:
         features = structure.warp, structure.output_warp, form.additive
         # Useless derivatives suggest ripples, and then exact values are the bolder claim.
         alone = self.view.data.max_order == 0 < self.problem.data.max_order
+        unheeded = self.drowns_derivatives or (not form.rough and self._predicts_no_derivative())
         return (
             FEATURE_PRICE * (sum(features) - structure.tied)
             + NOISE_PRICE * (0 not in structure.noisy if alone else len(structure.noisy))
             + SLACK_PRICE * self._has_slack() * len(self.problem.data.points)
             + TERM_PRICE * (form.rough + form.bowl + (form.subspace > 0))
-            + DISTRUST_PRICE * (len(structure.trust) + self.drowns_derivatives)
+            + DISTRUST_PRICE * (len(structure.trust) + unheeded)
         )
 
     @property
@@ -73,25 +75,8 @@ class Candidate:
 
     @cached_property
     def informing_rows(self) -> float:
-        """How many rows decided the hyperparameters, each counted by its share of signal.
-
-        Neither noise nor a short scale says much about the lengthscales.
-        """
-        plain = replace(self.structure, form=Form())  # a subspace has seen the rows that it drops
-        data = self.view.training(plain, scouting=False).data
-
-        def count(prior: Prior) -> float:
-            system = prior.system(data)
-            signal = torch.cat([system.covariance.diagonal(block) for block in data.blocks])
-            shares = signal / (signal + system.noise)
-            if prior.form.rough:
-                weights, ratios = prior.terms.scales()
-                short = weights[1] / weights[0] / ratios[1] ** (2 * data.orders)
-                shares = shares / (1 + short * (data.orders > 0))
-            return float(shares.nansum())
-
-        blurred = self.structure.noisy or self.structure.form.rough
-        return self.problem.using(self.fit, count) if blurred else len(data)
+        """How many rows decided the hyperparameters, each counted by its share of signal."""
+        return float(self._signal_shares[1].sum())
 
     def advantage(self, other: "Candidate") -> float:
         """The nats by which this fit is to be preferred, on the rows that both take as they are."""
@@ -122,6 +107,36 @@ class Candidate:
         errors = comparable_errors(self.problem, self.fit, self.held_out)
         return errors / self.problem.lengths  # so that all the rows of an order have one unit
 
+    @cached_property
+    def _signal_shares(self) -> tuple[Tensor, Tensor]:
+        """Each training row's order, and its share of variance that informs the lengthscales.
+
+        Neither noise nor a short scale says much about them.
+        """
+        plain = replace(self.structure, form=Form())  # a subspace has seen the rows that it drops
+        data = self.view.training(plain, scouting=False).data
+
+        def shares(prior: Prior) -> Tensor:
+            system = prior.system(data)
+            signal = torch.cat([system.covariance.diagonal(block) for block in data.blocks])
+            found = signal / (signal + system.noise)
+            if prior.form.rough:
+                weights, ratios = prior.terms.scales()
+                short = weights[1] / weights[0] / ratios[1] ** (2 * data.orders)
+                found = found / (1 + short * (data.orders > 0))
+            return found.nan_to_num()
+
+        if self.structure.noisy or self.structure.form.rough:
+            return data.orders, self.problem.using(self.fit, shares)
+        return data.orders, torch.ones_like(data.values)
+
+    def _predicts_no_derivative(self) -> bool:
+        """Then they have only shortened the lengthscales, and have not earned their trust."""
+        data, errors = self.problem.data, self._errors[0]
+        rows = (data.orders > 0) & errors.isfinite()
+        given = (data.values / self.problem.lengths)[rows]
+        return bool(errors[rows].norm() > NO_SKILL * given.norm())
+
     def _has_slack(self) -> bool:
         problem, terms = self.problem, self.problem.model.terms
         ratio, slope = (
@@ -142,9 +157,13 @@ class Candidate:
         errors, spreads = errors.hypot(floor), (spreads * by_order(errors / spreads)).hypot(floor)
         spreads = spreads * by_order(errors / spreads)
         # The hyperparameters have seen the held-out rows: this is AICc's correction, per row. An
-        # input's warp counts once, as its tilt is idle until it bends.
+        # input's warp counts once, as its tilt is idle until it bends. Derivatives that are mostly
+        # noise cannot be overfitted.
         free = self.fit.free - self.structure.warp * self.problem.data.dim
-        return spreads.log() + errors / spreads + free / max(self.informing_rows - free - 1, 0.1)
+        optimism = free / max(self.informing_rows - free - 1, 0.1)
+        own_orders, shares = self._signal_shares
+        followed = _means(shares, own_orders, self.problem.data.max_order + 1)[orders]
+        return spreads.log() + errors / spreads + optimism * followed.where(orders > 0, 1)
 
 
 def winner(candidates: list[Candidate]) -> Candidate:

@@ -150,8 +150,10 @@ class Search:
 
     def _moved(self, fit: Fit, trust: Trust) -> list[Fit]:
         """Starts in the form of `fit`, with and without its noise, for the data of `trust`."""
-        start = fit.having(trust=trust)
-        if not self.problem.view(trust).suits(start.structure):
+        view = self.problem.view(trust)
+        noisy = tuple(order for order in fit.structure.noisy if order in view.data.orders)
+        start = fit.having(trust=trust, noisy=noisy)
+        if not view.suits(start.structure):
             start = start.having(output_warp=False)
         return [start, exact(self.problem, start)]
 

@@ -20,7 +20,10 @@ from .starts import LOUD, QUIET, noise_levels, with_noise
 CHANCE = 1e-3  # that any part of sound data is suspected
 MAX_SHARE = 0.2  # of the points; more outliers than that are noise, or a shape the kernel lacks
 MAX_PASSES = 6  # each costs a factorisation
-GROSS = 20.0  # standard deviations; sound points near a kink or a peak reach about half of that
+# Sound results near a peak or a kink can be 100 standard deviations off, but they form a tail. A
+# fault is `GAP` times further off than any sound result, of which the worst is at least `WORST`.
+GAP, WORST = 8.0, 2.5
+WORTH_A_TRIAL = 4.0  # standard deviations; under noise that it has inflated, a fault shows little
 NEGLIGIBLE = 0.01  # a factor this close to 1 is the error of its own estimate
 
 
@@ -94,7 +97,7 @@ def _is_clear(candidate: Candidate, source: Source, factor: float) -> bool:
 
 
 def _gross(candidate: Candidate, earlier: Trust, suspects: list[Outlier]) -> list[Outlier]:
-    """Those of `suspects` that `candidate`, which left them out, predicts very badly."""
+    """Those of `suspects` that `candidate`, which left them out, predicts far worse than the rest."""
     if not suspects:
         return []
     problem, view, before = candidate.problem, candidate.view, candidate.problem.view(earlier)
@@ -107,9 +110,14 @@ def _gross(candidate: Candidate, earlier: Trust, suspects: list[Outlier]) -> lis
         errors = prior.latent(data)[0][index[:, 0]] - predictor.mean(rows)
         return errors.square() / (predictor.variance(rows) + prior.system(data).noise[index[:, 0]])
 
-    usual = (candidate.held_out.errors.square() / candidate.held_out.variances)[view.distinct]
-    far = problem.using(candidate.fit, squares) > GROSS**2 * usual.nanmean().clamp_min(1)
-    return [o for o, own in zip(suspects, members[:, index[:, 0]], strict=True) if far[own].any()]
+    rest = (candidate.held_out.errors.square() / candidate.held_out.variances)[view.distinct]
+    own = (problem.using(candidate.fit, squares) * members[:, index[:, 0]]).amax(-1).sqrt()
+    sound = max(float(rest.nan_to_num().max().sqrt()), WORST)
+    for distance in own.sort().values.tolist():
+        if distance > GAP * sound:
+            break
+        sound = max(sound, distance)
+    return [suspect for suspect, far in zip(suspects, own > sound, strict=True) if far]
 
 
 def _with_slack(problem: Problem, fit: Fit) -> Fit:
@@ -210,8 +218,7 @@ def _outliers(problem: Problem, fit: Fit) -> list[Outlier]:
         if not new or len({outlier.point for outlier in (*trust.outliers, *found, *new)}) > most:
             break
         found += new
-        # Under noise that they have inflated themselves, outliers show only part of their size.
-        convincing = len(found) if ratios.max() * len(new) > (GROSS / 5) ** 2 else convincing
+        convincing = len(found) if ratios.max() * len(new) > WORTH_A_TRIAL**2 else convincing
     return found[:convincing]
 
 
