@@ -51,12 +51,14 @@ class Candidate:
         """What this fit must gain to be chosen over the plain one, in nats."""
         structure, form = self.structure, self.structure.form
         features = structure.warp, structure.output_warp, form.additive
-        # Useless derivatives suggest ripples, and then exact values are the bolder claim.
-        alone = self.view.data.max_order == 0 < self.problem.data.max_order
+        noise = NOISE_PRICE * len(structure.noisy)
+        if self.view.data.max_order == 0 < self.problem.data.max_order:
+            # Useless derivatives suggest ripples, and then exact values are the bolder claim.
+            noise = DISTRUST_PRICE * (0 not in structure.noisy)
         unheeded = self.drowns_derivatives or (not form.rough and self._predicts_no_derivative())
         return (
             FEATURE_PRICE * (sum(features) - structure.tied)
-            + NOISE_PRICE * (0 not in structure.noisy if alone else len(structure.noisy))
+            + noise
             + SLACK_PRICE * self._has_slack() * len(self.problem.data.points)
             + TERM_PRICE * (form.rough + form.bowl + (form.subspace > 0))
             + DISTRUST_PRICE * (len(structure.trust) + unheeded)
@@ -111,7 +113,7 @@ class Candidate:
     def _signal_shares(self) -> tuple[Tensor, Tensor]:
         """Each training row's order, and its share of variance that informs the lengthscales.
 
-        Neither noise nor a short scale says much about them.
+        Neither noise nor a scale too short for the points to resolve says much about them.
         """
         plain = replace(self.structure, form=Form())  # a subspace has seen the rows that it drops
         data = self.view.training(plain, scouting=False).data
@@ -123,7 +125,7 @@ class Candidate:
             if prior.form.rough:
                 weights, ratios = prior.terms.scales()
                 short = weights[1] / weights[0] / ratios[1] ** (2 * data.orders)
-                found = found / (1 + short * (data.orders > 0))
+                found = found / (1 + short * (data.orders > 0) * (ratios[1] < UNRESOLVED))
             return found.nan_to_num()
 
         if self.structure.noisy or self.structure.form.rough:
