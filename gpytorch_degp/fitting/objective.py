@@ -110,7 +110,7 @@ class Objective:
         unused = int(self._active.any(0).sum() - self._active[member].sum())
         derived = self.problem.model.terms.derived(structure.form)
         free = len(self.coordinates) - unused + len(solved) + derived
-        return Fit(structure, found, loss, converged, free)
+        return Fit(structure, found, loss, converged, free, self.inference)
 
     def leader(self) -> Fit:
         """The result with the lowest loss."""

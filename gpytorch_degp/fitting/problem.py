@@ -16,6 +16,7 @@ from tqdm import tqdm
 from ..dataset import Dataset
 from ..models.base import DerivativeModel
 from ..models.groups import twin_points
+from ..models.inference import Inference
 from ..models.prior import Prior
 from ..models.structure import Structure
 from ..models.trust import Trust
@@ -39,7 +40,7 @@ class Fit:
     """A structure and its hyperparameters: the start of a search, or its result.
 
     Attributes:
-        loss: Comparable only between fits on the same rows.
+        loss: Comparable only between fits that were `trained_on` the same rows.
         free: How many numbers the data decided.
     """
 
@@ -48,6 +49,7 @@ class Fit:
     loss: float = math.inf
     converged: bool = False
     free: int = 0
+    trained_on: Inference | None = None
 
     def having(self, **changes: object) -> "Fit":
         """A start with these changes to the structure."""

@@ -26,6 +26,7 @@ SLACK_PRICE, FAINT, UNRESOLVED = 0.5, 2e-3, 0.03
 DROWNING = 0.7  # noise of this share of the size is half of the variance
 NO_SKILL = 0.95  # held-out errors of this share of the data are those of guessing zero
 STANDARD_ERRORS = 0.5  # by which the dearer fit must lead, so that chance goes to the simpler
+SEQUENTIAL_VOTE = 0.25  # nats per point at most, which settles near ties and no more
 CLEAR_LEAD = 0.5  # nats per point, or errors a third lower; a smaller lead could be luck
 MIN_FOLDS = 3  # fewer give no standard error
 NEGLIGIBLE = 0.1  # an error below this share of a fit's root mean square is no merit
@@ -99,10 +100,27 @@ class Candidate:
         # Derivatives sharpen the comparison, but a bounded vote keeps them from overruling values.
         by_point = on_values + (2 * on_derivatives).tanh()
         doubt = STANDARD_ERRORS * float(by_point.std()) * math.sqrt(len(points))
-        return float(by_point.sum()) - extra - math.copysign(doubt, extra) * (extra != 0)
+        lead = float(by_point.sum()) + self._sequential_lead(other, len(points))
+        return lead - extra - math.copysign(doubt, extra) * (extra != 0)
 
     def trails_clearly(self, other: "Candidate") -> bool:
         return self.advantage(other) < -CLEAR_LEAD * len(self.problem.data.points)
+
+    def _sequential_lead(self, other: "Candidate", points: int) -> float:
+        """A bounded vote for the likelihood, which predicts each row from those before it.
+
+        It is far less noisy than leaving points out, but is no fair judge of noise, or of terms
+        that were made from the gradients.
+        """
+
+        def kind(fit: Fit) -> tuple:
+            form = fit.structure.form
+            return fit.trained_on, fit.structure.noisy, fit.structure.tied, form.subspace, form.bowl
+
+        if self.fit.trained_on is None or kind(self.fit) != kind(other.fit):
+            return 0.0
+        gain = other.fit.loss + other.fit.free - self.fit.loss - self.fit.free  # as in AIC
+        return SEQUENTIAL_VOTE * points * math.tanh(2 * gain / points)
 
     @cached_property
     def _errors(self) -> Tensor:

@@ -36,11 +36,11 @@ def trained(problem: Problem, starts: list[Fit], rival: Fit | None = None) -> li
 
     A search gives up early if it trails the loss of `rival` on the same rows, and gains little.
     """
-    fits, rivals_rows = [], rival and _training(problem, rival, scouting=True)
+    fits = []
     for objective in _objectives(problem, starts, scouting=True):
         if problem.progress.best is None:
             problem.progress.best = objective.leader
-        to_beat = rival.loss if rival and objective.inference is rivals_rows else math.inf
+        to_beat = rival.loss if rival and objective.inference is rival.trained_on else math.inf
         patience = USUAL if len(objective.view.data) <= CHEAP_ROWS else BRISK
         fits += _minimised(objective, patience, None, to_beat)
     return fits
