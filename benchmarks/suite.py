@@ -94,9 +94,8 @@ def main() -> None:
         for name, gain, (error, coverage, seconds), old in zip(
             names, gains, found, released[:, 2], strict=True
         ):
-            print(
-                f"| {name} | {error:.2g} | {gain:.3g} | {coverage:.0%} | {seconds:.1f} | {old:.1f} |"
-            )
+            times = f"{seconds:.1f} | {old:.1f}"
+            print(f"| {name} | {error:.2g} | {gain:.3g} | {coverage:.0%} | {times} |")
         logs = np.log(np.minimum(gains, MAX_GAIN))
         print(
             f"Gain {np.exp(logs.mean()):.2f} overall, {np.exp(logs[-len(DATA) :].mean()):.2f} on "

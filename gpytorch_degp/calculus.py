@@ -136,7 +136,8 @@ def operator_polynomials(rows: Rows) -> list[Tensor]:
     coefficients = [rows.X.new_ones(1, 1, rows.X.shape[-1])]
     for ray, idle in rows.slots:
         raised = [0 * coefficients[0], *(ray * c for c in coefficients)]
-        for p, c in enumerate(coefficients) if idle is not None else ():
-            raised[p] = raised[p] + idle[..., None] * c
+        if idle is not None:
+            for p, c in enumerate(coefficients):
+                raised[p] = raised[p] + idle[..., None] * c
         coefficients = raised
     return coefficients

@@ -4,8 +4,9 @@ Each is given the best fit so far, and returns starts for structures that differ
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
+from typing import Any
 
 from gpytorch.means import ConstantMean
 
@@ -61,7 +62,7 @@ def subspace(problem: Problem, fit: Fit) -> list[Fit]:
         return []
     directions, rank, rest = found
     shape = slope_shape(view.data, view.scaling.span)
-    values = {"directions": directions, "subspace_shear": 0.0}
+    values: dict[str, Any] = {"directions": directions, "subspace_shear": 0.0}
     guesses = [
         with_terms(
             problem, fit.having(tied=False), {"subspace": rank}, subspace_log_rate=rate, **values
@@ -78,7 +79,11 @@ def warps(problem: Problem, fit: Fit) -> list[Fit]:
     """Of the inputs, of the output, and of both: a power law needs the two at once."""
     inputs = _warped_inputs(problem, fit)
     both = [start for guess in inputs[:2] for start in _warped_output(problem, guess)]
-    return screened(problem, [*inputs, *_warped_output(problem, fit), *both])
+    instead = []
+    if inputs and fit.structure.form.additive:  # those terms may only have stood in for a warp
+        without = [with_terms(problem, guess, {"additive": False}) for guess in inputs[:2]]
+        instead = [start for guess in without for start in lengthscale_starts(problem, guess)]
+    return screened(problem, [*inputs, *_warped_output(problem, fit), *both, *instead])
 
 
 def _warped_output(problem: Problem, fit: Fit) -> list[Fit]:
@@ -192,6 +197,6 @@ def may_warp_output(problem: Problem, fit: Fit) -> bool:
     )
 
 
-def _best_stretched(problem: Problem, guesses: list[Fit], factors: list[float]) -> list[Fit]:
+def _best_stretched(problem: Problem, guesses: list[Fit], factors: Sequence[float]) -> list[Fit]:
     """The best of `guesses`, with their lengthscales times any of `factors`."""
     return screened(problem, [stretched(problem, fit, k) for fit in guesses for k in factors])

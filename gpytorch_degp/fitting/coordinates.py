@@ -85,7 +85,8 @@ class Coordinates:
         view = problem.view(structure.trust)
         entries = {problem.name(entry.parameter): entry for entry in _entries(model)}
         level, orders = model.likelihood.log_level, view.data.point.new_tensor(noisy)
-        entries[problem.name(level)] = _Entry(level, None, *map(math.log, NOISE_RANGE), orders)
+        quietest, loudest = map(math.log, NOISE_RANGE)
+        entries[problem.name(level)] = _Entry(level, None, quietest, loudest, orders)
         for module in model.warp.map, model.output_warp, model.terms:
             for name, limits in module.LIMITS.items():
                 entry = entries[problem.name(getattr(module, name))]
@@ -94,11 +95,11 @@ class Coordinates:
             entry = entries[problem.name(getattr(model.terms, name))]
             if count < entry.size:
                 entry.size, entry.free = count, torch.arange(count, device=orders.device)
-        for used, module in (
+        for used, warp in (
             (structure.warp, model.warp),
             (structure.output_warp, model.output_warp),
         ):
-            fixed = fixed if used else fixed | set(map(problem.name, module.parameters()))
+            fixed = fixed if used else fixed | set(map(problem.name, warp.parameters()))
         for kernel, span, _ in lengthscales_in(model.covar_module, view.data.points):
             if (entry := entries[problem.name(kernel.raw_lengthscale)]).constraint is not None:
                 entry.lower, entry.upper = ((share * span).log() for share in LENGTHSCALE_RANGE)

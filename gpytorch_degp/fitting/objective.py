@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+import gpytorch
 import numpy as np
 import torch
 from gpytorch.kernels import ScaleKernel
@@ -63,7 +64,9 @@ class Objective:
         self.theta = torch.stack(relative).cpu().numpy()
         self.best = [_Point(math.inf, theta, data.values[:0]) for theta in self.theta]
 
-        self._own_priors = next(model.named_priors(), None) is not None
+        self._own_priors = any(
+            module._priors for module in model.modules() if isinstance(module, gpytorch.Module)
+        )
         self._batched = inference.takes_batches and model.has_default_kernel
         self._batched &= not (self._own_priors or trained_mean)
         self._sources = [source.rows(data) for source, _ in structure.trust.rescaled]

@@ -20,8 +20,9 @@ def adopted(problem: Problem, earlier: DerivativeModel) -> Fit:
     own, other = (fitted_tensors(m.whole_models[-1]) for m in (model, earlier))
     own_warp = {name for name in own if name.startswith("warp.")}
     same_warp = model.warp.name == earlier.warp.name
-    pairs = [(own[name], other.get(name)) for name in own if same_warp or name not in own_warp]
-    if len(own) != len(other) or any(b is None or a.shape != b.shape for a, b in pairs):
+    names = [name for name in own if same_warp or name not in own_warp]
+    pairs = [(own[name], other[name]) for name in names if name in other]
+    if len(own) != len(other) or sum(a.shape == b.shape for a, b in pairs) < len(names):
         raise ValueError("start_from has other parameters; expected the same kernel, mean and d.")
     frozen = {id(p) for p in model.parameters() if not p.requires_grad} | {id(model.terms.unit)}
     values = {problem.name(a): b.detach().to(a) for a, b in pairs if id(a) not in frozen}

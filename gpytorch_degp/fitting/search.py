@@ -1,5 +1,6 @@
 """The search: fit candidates in turn, and keep the one that the score prefers."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -57,7 +58,7 @@ class Search:
         best = self._leading(self._grown(self._leading(winner(plain))))
         for _ in range(MAX_FAULTS):
             challengers = dict(self._distrusting(plain, best))
-            if (new := winner([best, *challengers])) is best:
+            if (new := winner([best, *filter(self._beats_all_trusting, challengers)])) is best:
                 break
             if is_negated(new.structure.trust):
                 return new
@@ -90,7 +91,8 @@ class Search:
             if before is not best and (
                 not before or form in PRUNING or before.trails_clearly(best)
             ):
-                challengers = self._trained(form(problem, best.fit), rival=best.fit)
+                starts = [start for start in form(problem, best.fit) if self.allows(start)]
+                challengers = self._trained(starts, rival=best.fit)
                 last_tried[form] = best = winner([best, *challengers])
                 if not best.structure.trust:
                     self._leading(best)
@@ -128,6 +130,11 @@ class Search:
             families = self._on_trial(trials, trust)
             if (leader := winner([best, *families])) is not best:
                 yield from self._challenger(leader, families[leader])
+
+    def _beats_all_trusting(self, challenger: Candidate) -> bool:
+        """Comparisons use the rows that both fits keep, so beating the best one is not enough."""
+        trusting = (c for c in self.tried if not c.structure.trust and math.isfinite(c.fit.loss))
+        return all(challenger.advantage(c) > 0 for c in trusting if self.allows(c.fit))
 
     def _challenger(self, start: Candidate, family: Family) -> Iterator[tuple[Candidate, Family]]:
         if self.allows((grown := self._grown(start)).fit):

@@ -74,7 +74,7 @@ def lengthscale_starts(problem: Problem, fit: Fit, shape: Tensor | None = None) 
     parts = [part for part in parts if part.kernel.raw_lengthscale.requires_grad]
     starts = []
     for share in LENGTHSCALES if parts else []:
-        changes = {}
+        changes: Parameters = {}
         for kernel, span, axes in parts:
             value = share * math.sqrt(span.numel()) * span
             if shape is not None and axes is not None and len(axes) == span.numel():
@@ -86,7 +86,7 @@ def lengthscale_starts(problem: Problem, fit: Fit, shape: Tensor | None = None) 
 
 def stretched(problem: Problem, fit: Fit, factor: float) -> Fit:
     """`fit` with its kernel's lengthscales times `factor`."""
-    changes = {}
+    changes: Parameters = {}
     for kernel in problem.model.covar_module.modules():
         if getattr(kernel, "has_lengthscale", False) and kernel.raw_lengthscale.requires_grad:
             raw = fit.parameters[problem.name(kernel.raw_lengthscale)]

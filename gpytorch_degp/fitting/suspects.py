@@ -97,7 +97,7 @@ def _is_clear(candidate: Candidate, source: Source, factor: float) -> bool:
 
 
 def _gross(candidate: Candidate, earlier: Trust, suspects: list[Outlier]) -> list[Outlier]:
-    """Those of `suspects` that `candidate`, which left them out, predicts far worse than the rest."""
+    """Those of `suspects` that `candidate`, which left them out, predicts far worse than any."""
     if not suspects:
         return []
     problem, view, before = candidate.problem, candidate.view, candidate.problem.view(earlier)

@@ -81,7 +81,7 @@ def _minimised(
     elif problem.method in ("L-BFGS-B", GLOBAL):
         converged = descend(objective, patience, curvature, to_beat)
     else:
-        converged = np.array([descend_by(objective, i, problem.method) for i in members])
+        converged = np.array([descend_by(objective, i, problem.method) for i in members.tolist()])
     losses = [point.loss for point in objective.best]
     chosen = _lowest([start.structure for start in objective.starts], losses, 1)
     return [objective.result(i, bool(converged[i])) for i in chosen]

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import ClassVar
 
 import torch
@@ -110,7 +110,7 @@ class Terms(torch.nn.Module):
         x, (slope, curvature) = rows.X[..., None, :], self.bowl
         derivatives = [x * (slope + curvature * x / 2), slope + curvature * x, curvature]
         pairs = zip(operator_polynomials(rows), derivatives, strict=False)
-        return rows.flatten(sum((c * derivative).sum(-1) for c, derivative in pairs))
+        return rows.flatten(reduce(torch.add, ((c * term).sum(-1) for c, term in pairs)))
 
     def shares(self) -> Tensor:
         """a, `(..., 1 + d)`."""

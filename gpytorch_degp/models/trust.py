@@ -68,7 +68,8 @@ class Trust:
     def kept(self, data: Dataset) -> Tensor:
         """Whether each row is used, `(N,)`."""
         kept = torch.ones_like(data.point, dtype=torch.bool)
-        for part in (*self.ignored, *self.outliers):
+        parts: list[Source | Outlier] = [*self.ignored, *self.outliers]
+        for part in parts:
             kept &= ~part.rows(data)
         return kept
 

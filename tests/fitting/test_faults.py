@@ -27,6 +27,7 @@ from ..helpers import (
     fitted,
     moments,
     quiet_fit,
+    rmse,
     sample,
     tensor,
     uniform,
@@ -99,9 +100,13 @@ def ackley(U):
     return bowl - (2 * math.pi * X).cos().mean(-1).exp()
 
 
-@pytest.mark.parametrize(("f", "n", "d", "alone"), [(ripples, 15, 2, 0.2), (ackley, 30, 3, 0.51)])
-def test_ripples(f, n, d, alone):
-    assert error_of(on(f, uniform(n, d, seed=2)), f) < 1.3 * alone
+@pytest.mark.parametrize(
+    ("f", "n", "d", "seed"), [(ripples, 15, 2, 2), (ackley, 30, 3, 1), (ackley, 30, 3, 2)]
+)
+def test_ripples(f, n, d, seed):
+    X, test = uniform(n, d, seed=seed), uniform(500, d, seed=99)
+    alone = fitted("full", X, f(X), output_warp=None)
+    assert error_of(on(f, X), f) < 1.3 * rmse(alone, test, f(test)) / f(test).std()
 
 
 def test_a_wave_that_the_grid_hides_is_not_dismissed():
@@ -150,6 +155,18 @@ def test_one_bad_result(fault):
     assert report.distrusted_rows == [5] and "row 5" in report.distrusted[0]
     assert error_of(model, g) < 10 * 1e-4  # the clean data's
     assert leave_one_out(model).rmse < 0.01
+
+
+def test_one_bad_value_among_few_is_not_taken_for_noise():
+    X, y, G = sample(15, 4, 1, lambda X: g(X) + X[:, 3])
+    y[7] = 30
+    assert distrusting(DerivativeGP(X, y, grad=G)).distrusted_rows == [7]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_peak_is_no_bad_result(seed):
+    X, y, G = sample(20, 3, seed, lambda X: (-30 * (X - 0.4).square().sum(-1)).exp())
+    assert not quiet_fit(DerivativeGP(X, y, grad=G, output_warp=None)).distrusted
 
 
 def test_an_ensemble_sets_a_bad_result_aside_too():
