@@ -1,6 +1,7 @@
 """Derivatives of torch functions along rays, and the chain rule at any order."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -12,26 +13,20 @@ from .rows import Rows, Slot
 
 Function = Callable[[Tensor], Tensor]
 
+_FORWARD_MODE = threading.RLock()  # torch counts its levels for the whole process
+
 
 def elementwise_derivatives(fn: Function, x: Tensor, order: int) -> list[Tensor]:
     """fn(x), fn′(x), … up to `order`, for a function that acts on each entry alone."""
-    if order == 0:
-        return [fn(x)]
-    keep_graph = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad():
-        if not (keep_graph and x.requires_grad):
-            x = x.detach().clone().requires_grad_()
-        terms = [fn(x)]
-        for _ in range(order):
-            last = terms[-1]
-            terms.append(
-                torch.autograd.grad(
-                    last, x, torch.ones_like(last), create_graph=True, materialize_grads=True
-                )[0]
-                if last.requires_grad
-                else torch.zeros_like(last)
-            )
-    return terms if keep_graph else [term.detach() for term in terms]
+
+    def up_to(order: int, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        if order == 0:
+            return fn(x), []
+        last, pull_back, lower = torch.func.vjp(partial(up_to, order - 1), x, has_aux=True)
+        return pull_back(torch.ones_like(last))[0], [*lower, last]
+
+    last, lower = up_to(order, x)
+    return [*lower, last]
 
 
 def directional(fn: Function, x: Tensor, slots: Sequence[Slot]) -> Tensor:
@@ -39,7 +34,10 @@ def directional(fn: Function, x: Tensor, slots: Sequence[Slot]) -> Tensor:
     if not slots:
         return fn(x)
     (ray, idle), inner = slots[0], partial(directional, fn, slots=slots[1:])
-    value, slope = torch.func.jvp(inner, (x.contiguous(),), (ray.expand_as(x).contiguous(),))[:2]
+    with _FORWARD_MODE:
+        value, slope = torch.func.jvp(inner, (x.contiguous(),), (ray.expand_as(x).contiguous(),))[
+            :2
+        ]
     return slope if idle is None else slope + idle * value
 
 

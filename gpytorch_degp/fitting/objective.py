@@ -21,7 +21,7 @@ from .warping import sharpness_penalty
 
 # Of the kernel, relative to the data's. The least is reached if the mean fits exactly. Past the
 # greatest, the nugget would be noise, and a model called exact would miss its own data.
-VARIANCE_RANGE = (1e-24, 2.5e5)
+VARIANCE_RANGE = (1e-24, 4e4)
 
 
 class _Point(NamedTuple):

@@ -18,7 +18,8 @@ from .view import View
 
 # In nats. A feature of the kernel costs the user nothing, noise gives up exactness, and distrust
 # accuses the user's data. A short scale wins a tie with noise at two orders, but not at one; a
-# subspace or a bowl pays as much, since only the values can judge it.
+# subspace pays as much, since only the values can judge it. A bowl is free: it is only tried if it
+# explains most of the slopes, of which there are many.
 FEATURE_PRICE, NOISE_PRICE, TERM_PRICE, DISTRUST_PRICE = 1.5, 2.5, 3.5, 5.0
 # Per point, for what is mostly slack for the kernel: noise under `FAINT` of the size, or a short
 # scale that is under `UNRESOLVED` of the long one and yet is no ripple that rules the slopes.
@@ -61,7 +62,7 @@ class Candidate:
             FEATURE_PRICE * (sum(features) - structure.tied)
             + noise
             + SLACK_PRICE * self._has_slack() * len(self.problem.data.points)
-            + TERM_PRICE * (form.rough + form.bowl + (form.subspace > 0))
+            + TERM_PRICE * (form.rough + (form.subspace > 0))
             + DISTRUST_PRICE * (len(structure.trust) + unheeded)
         )
 
@@ -151,20 +152,27 @@ class Candidate:
         return data.orders, torch.ones_like(data.values)
 
     def _predicts_no_derivative(self) -> bool:
-        """Then they have only shortened the lengthscales, and have not earned their trust."""
+        """Then they have only shortened the lengthscales, and have not earned their trust.
+
+        On a grid they may be all that shows of a wave between the nodes.
+        """
         data, errors = self.problem.data, self._errors[0]
         rows = (data.orders > 0) & errors.isfinite()
         given = (data.values / self.problem.lengths)[rows]
-        return bool(errors[rows].norm() > NO_SKILL * given.norm())
+        return not self.problem.grid_step and bool(errors[rows].norm() > NO_SKILL * given.norm())
 
     def _has_slack(self) -> bool:
-        problem, terms = self.problem, self.problem.model.terms
-        ratio, slope = (
-            math.exp(self.fit.parameters[problem.name(log)])
-            for log in (terms.short_log_ratio, terms.short_log_slope)
-        )
-        faint = min(noise_levels(problem, self.fit).values(), default=1) < FAINT
-        return faint or (self.structure.form.rough and ratio < UNRESOLVED and slope < 1)
+        def has_idle_short_scale(prior: Prior) -> bool:
+            (weights, ratios), data = prior.terms.scales(), self.view.data
+            variances = torch.cat([prior.covariance.diagonal(block) for block in data.blocks])
+            short, slopes = weights[1] / ratios[1] ** 2, data.orders == 1
+            ripple = variances[slopes].sum() * short / (short + weights[0])
+            given = prior.latent(data)[0][slopes].square().sum()
+            return bool(ratios[1] < UNRESOLVED and ripple <= DROWNING**2 * given)
+
+        if min(noise_levels(self.problem, self.fit).values(), default=1) < FAINT:
+            return True
+        return self.structure.form.rough and self.problem.using(self.fit, has_idle_short_scale)
 
     def _losses(self, rows: Tensor) -> Tensor:
         """Minus the log density of each error, for a Laplace distribution of calibrated width."""

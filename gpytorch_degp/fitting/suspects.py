@@ -112,7 +112,7 @@ def _gross(candidate: Candidate, earlier: Trust, suspects: list[Outlier]) -> lis
 
     rest = (candidate.held_out.errors.square() / candidate.held_out.variances)[view.distinct]
     own = (problem.using(candidate.fit, squares) * members[:, index[:, 0]]).amax(-1).sqrt()
-    sound = max(float(rest.nan_to_num().max().sqrt()), WORST)
+    sound = max([WORST, *rest.nan_to_num().sqrt().tolist()])
     for distance in own.sort().values.tolist():
         if distance > GAP * sound:
             break

@@ -35,7 +35,7 @@ def random_features(covariance: Covariance, X: Tensor, count: int) -> Function:
         case Additive(terms):
             return _additive_features(*terms(), count)
         case Radial(profile=Gaussians(scales)):
-            parts = [
+            parts: list[Covariance] = [
                 Scaled(_narrowed(covariance, ratio), partial(torch.clone, weight))
                 for weight, ratio in zip(*scales(), strict=True)
             ]

@@ -30,11 +30,17 @@ class _Bessel(torch.autograd.Function):
     are singular there, but only ever multiply terms that vanish faster, so they return 0.
     """
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, s: Tensor, degree: int) -> Tensor:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        s, ctx.degree = inputs
         ctx.save_for_backward(s)
-        ctx.degree = degree
-        r = s.sqrt()
+        ctx.save_for_forward(s)
+
+    @staticmethod
+    def forward(s: Tensor, degree: int) -> Tensor:
+        r = s.clamp_min(COINCIDENT**2).sqrt()  # an exported graph differentiates this very line
         polynomial = torch.zeros_like(r)
         for coefficient in reversed(_coefficients(max(degree, -degree - 1))):
             polynomial = polynomial * r + coefficient
@@ -45,5 +51,9 @@ class _Bessel(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _Bessel.jvp(ctx, grad, None), None
+
+    @staticmethod
+    def jvp(ctx: Any, change: Tensor, _: None) -> Tensor:  # type: ignore[override]
         (s,) = ctx.saved_tensors
-        return -0.5 * grad * _Bessel.apply(s, ctx.degree - 1), None
+        return -0.5 * change * _Bessel.apply(s, ctx.degree - 1)

@@ -87,9 +87,8 @@ class Terms(torch.nn.Module):
         }
 
     def derived(self, form: Form) -> int:
-        """How many numbers `form` takes straight from the gradients."""
-        d = len(self.unit)
-        return form.subspace * (d - form.subspace) + form.bowl * 2 * d
+        """How many numbers the kernel of `form` takes straight from the gradients."""
+        return form.subspace * (len(self.unit) - form.subspace)
 
     def covariance(self, kernel: Kernel, warp: InputWarp | None, form: Form) -> Covariance:
         """The default `kernel`, on the output of any `warp`, with the terms of `form`."""
