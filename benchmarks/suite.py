@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from scipy.stats import gmean
 from torch import Tensor
 
 from gpytorch_degp import DerivativeGP, fit
@@ -44,7 +45,8 @@ DATA = {  # the file, which of its outputs, and the number of points
     "MHD field": ("mhd_generator", 1, 25),
 }
 TERMS = ["additive", "subspace", "rough", "bowl"]
-INGREDIENTS = ["warp", "output_warp", *TERMS]
+WARPS = ["warp", "output_warp"]
+NAMES = [*POINTS, *DATA]
 
 
 def problem(name: str, seed: int, folder: Path) -> list[Tensor]:
@@ -55,55 +57,56 @@ def problem(name: str, seed: int, folder: Path) -> list[Tensor]:
     return [*FUNCTIONS[name].sample(POINTS[name], seed), *FUNCTIONS[name].sample(500, 99)[:2]]
 
 
-def measure(name: str, folder: Path, without: list[str]) -> list[float]:
-    """RMSE over the test values' spread, as a geometric mean; mean coverage; mean CPU seconds."""
-    options = {key: None for key in without if key not in TERMS}
-    search = {"consider": set(TERMS) - set(without)} if without else {}
-    results = []
-    for seed in SEEDS:
-        X, y, G, X_test, y_test = problem(name, seed, folder)
-        model, start = DerivativeGP(X, y, grad=G, **options), time.process_time()
-        with warnings.catch_warnings(action="ignore"):
-            fit(model, progress=False, **search)
-        seconds = time.process_time() - start
-        rmse, coverage = errors(model, X_test, y_test, with_noise=False)
-        results.append([np.log(rmse / float(y_test.std())), coverage, seconds])
-    log_error, coverage, seconds = np.mean(results, 0)
-    return [np.exp(log_error), coverage, seconds]
+def measure(name: str, seed: int, folder: Path, without: str | None = None) -> list[float]:
+    """RMSE over the test values' spread, coverage, and CPU seconds."""
+    options = {without: None} if without in WARPS else {}
+    search = {"consider": set(TERMS) - {without}} if without in TERMS else {}
+    X, y, G, X_test, y_test = problem(name, seed, folder)
+    model, start = DerivativeGP(X, y, grad=G, **options), time.process_time()
+    with warnings.catch_warnings(action="ignore"):
+        fit(model, progress=False, **search)
+    seconds = time.process_time() - start
+    rmse, coverage = errors(model, X_test, y_test, with_noise=False)
+    return [rmse / float(y_test.std()), coverage, seconds]
+
+
+def mean_gain(gains: np.ndarray) -> float:
+    return float(gmean(np.minimum(gains, MAX_GAIN)))
+
+
+def compare(found: np.ndarray, released: np.ndarray) -> None:
+    """Each is `measure` for every problem and seed."""
+    own, gains = gmean(found[..., 0], 1), gmean(released[..., 0] / found[..., 0], 1)
+    coverages = found[..., 1].mean(1)
+    print("| Problem | Error | Gain | Coverage |")
+    for name, error, gain, coverage in zip(NAMES, own, gains, coverages, strict=True):
+        print(f"| {name} | {error:.2g} | {gain:.3g} | {coverage:.0%} |")
+    print(
+        f"Gain {mean_gain(gains):.2f} overall, {mean_gain(gains[-len(DATA) :]):.2f} on real data, "
+        f"{gains.min():.2f} at worst. Coverage {coverages.mean():.1%}, {coverages.min():.0%} at "
+        f"worst. Time {found[..., 2].sum() / released[..., 2].sum():.2f} of release 0.1's.",
+        flush=True,
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds the real data")
     parser.add_argument("--json", action="store_true", help="print this version's figures alone")
-    parser.add_argument(
-        "--without", nargs="+", action="append", choices=INGREDIENTS, default=[],
-        help="also run without these ingredients; may be given several times",
-    )  # fmt: skip
-    arguments, names = parser.parse_args(), [*POINTS, *DATA]
+    parser.add_argument("--ingredients", action="store_true", help="also leave out each in turn")
+    arguments = parser.parse_args()
     folder = arguments.folder.resolve()
     torch.set_num_threads(1)
+    found = [[measure(name, seed, folder) for seed in SEEDS] for name in NAMES]
     if arguments.json:
-        return print(json.dumps([measure(name, folder, []) for name in names]))
-    released = np.array(in_release(RELEASE, "benchmarks.suite", str(folder), "--json"))
-    for without in [[], *arguments.without]:
-        found = np.array([measure(name, folder, without) for name in names])
-        gains = released[:, 0] / found[:, 0]
-        print(f"Without {', '.join(without) or 'nothing'}:")
-        print("| Problem | Error | Gain | Coverage | CPU s | Release 0.1, CPU s |")
-        for name, gain, (error, coverage, seconds), old in zip(
-            names, gains, found, released[:, 2], strict=True
-        ):
-            times = f"{seconds:.1f} | {old:.1f}"
-            print(f"| {name} | {error:.2g} | {gain:.3g} | {coverage:.0%} | {times} |")
-        logs = np.log(np.minimum(gains, MAX_GAIN))
-        print(
-            f"Gain {np.exp(logs.mean()):.2f} overall, {np.exp(logs[-len(DATA) :].mean()):.2f} on "
-            f"real data, {gains.min():.2f} at worst. Coverage {found[:, 1].mean():.1%}, "
-            f"{found[:, 1].min():.0%} at worst. "
-            f"Time {found[:, 2].sum() / released[:, 2].sum():.2f} of release 0.1's.",
-            flush=True,
-        )
+        return print(json.dumps(found))
+    released = in_release(RELEASE, "benchmarks.suite", str(folder), "--json")
+    compare(np.array(found), np.array(released))
+    for left_out in [*WARPS, *TERMS[:-1]] * arguments.ingredients:  # no problem here is a bowl
+        without = [measure(name, SEEDS[0], folder, left_out)[0] for name in NAMES]
+        gains = np.array(without) / np.array(found)[:, 0, 0]
+        most = ", ".join(f"{NAMES[i]} {gains[i]:.3g}" for i in gains.argsort()[:-4:-1])
+        print(f"| {left_out} | {mean_gain(gains):.2f} | {most} |", flush=True)
 
 
 if __name__ == "__main__":

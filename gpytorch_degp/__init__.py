@@ -1,6 +1,7 @@
 """Gaussian processes that learn from derivatives, for GPyTorch and BoTorch."""
 
 from .diagnostics import check_gradients
+from .exporting import export
 from .fitting import DistrustWarning, FitReport, fit
 from .kernels import (
     AsinhWarp,
@@ -16,6 +17,8 @@ from .models import DerivativeGP, MultiSubmodel
 from .observations import Observed, observe
 from .operators import Directional, Operator, Partial, gradient, hessian
 from .solvers.iterative import ConvergenceWarning
+from .storage import load, save
+from .storage import unpickled as unpickled
 from .validation import leave_one_out
 
 __all__ = [
@@ -38,9 +41,12 @@ __all__ = [
     "Trend",
     "WarpedKernel",
     "check_gradients",
+    "export",
     "fit",
     "gradient",
     "hessian",
     "leave_one_out",
+    "load",
     "observe",
+    "save",
 ]

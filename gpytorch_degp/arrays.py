@@ -32,6 +32,11 @@ def as_tensor(data: ArrayLike, name: str, device: torch.device | None = None) ->
     return torch.from_numpy(np.array(array, order="C")).to(device or "cpu")
 
 
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether `tensor` is inside a transform of `torch.func`; `requires_grad` may not say."""
+    return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
+
+
 def common_device(arguments: Mapping[str, ArrayLike]) -> torch.device:
     """The one device of the tensors among `arguments`; the CPU if there are none."""
     devices = {name: a.device for name, a in arguments.items() if isinstance(a, Tensor)}
@@ -52,7 +57,7 @@ def as_points(
         raise ValueError(
             f"{name} has shape {tuple(X.shape)}; expected (n, {dim or 'd'}), one point per row."
         )
-    if not X.isfinite().all():
+    if not is_transformed(X) and not X.isfinite().all():  # vmap allows no such test
         raise ValueError(f"{name} holds NaN or infinity; expected finite points.")
     return X
 
@@ -60,6 +65,8 @@ def as_points(
 def as_values(data: ArrayLike, name: str, shape: Sequence[int], device: torch.device) -> Tensor:
     """Measurements of `shape`, whose trailing ones may be left off. NaN is not observed."""
     values = as_tensor(data, name, device)
+    if values.ndim == 1 and tuple(shape) == (1, len(values)):  # one point's
+        values = values[None]
     padding = (1,) * (len(shape) - values.ndim)
     if (*values.shape, *padding) != tuple(shape):
         raise ValueError(f"{name} has shape {tuple(values.shape)}; expected {tuple(shape)}.")
@@ -87,14 +94,3 @@ def as_variances(data: ArrayLike, name: str, values: Tensor) -> Tensor:
         raise ValueError(
             f"{name} has shape {given}; expected a number, ({n},) or {tuple(values.shape)}."
         ) from None
-
-
-def column_names(data: ArrayLike) -> list[Any] | None:
-    """The column labels of a data frame."""
-    return list(data.columns) if hasattr(data, "columns") else None
-
-
-def in_column_order(data: ArrayLike, names: list[Any] | None) -> ArrayLike:
-    """A frame that has just the columns `names`, in that order; anything else as it is."""
-    own = column_names(data)
-    return data[names] if names and own and own != names and set(own) == set(names) else data

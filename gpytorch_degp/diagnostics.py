@@ -10,6 +10,7 @@ from .fitting.problem import opened
 from .fitting.score import Candidate
 from .fitting.search import Search
 from .fitting.writing import write
+from .labels import Names
 from .models import DerivativeGP
 from .models.base import DerivativeModel
 from .models.trust import Source
@@ -28,10 +29,12 @@ class GradientCheck:
     Attributes:
         problems: For each such input, by its number, what seems to be wrong.
         undecided: The inputs whose slopes the other data leaves too uncertain to check.
+        columns: The names of the inputs, if they have any.
     """
 
     problems: dict[int, str]
     undecided: list[int]
+    columns: Names = None
 
     @property
     def inputs(self) -> list[int]:
@@ -39,10 +42,14 @@ class GradientCheck:
         return list(self.problems)
 
     def __repr__(self) -> str:
-        lines = [f"input {axis}: {problem}" for axis, problem in self.problems.items()]
+        lines = [f"input {self._named(axis)}: {problem}" for axis, problem in self.problems.items()]
         if self.undecided:
-            lines.append(f"Cannot tell for inputs {self.undecided}: too few values to check them.")
+            names = ", ".join(map(self._named, self.undecided))
+            lines.append(f"Cannot tell for inputs {names}: too few values to check them.")
         return "\n".join(lines or ["No derivative disagrees with the values."])
+
+    def _named(self, axis: int) -> str:
+        return f"{axis} ({self.columns[axis]})" if self.columns else str(axis)
 
 
 def check_gradients(model: DerivativeModel) -> GradientCheck:
@@ -81,7 +88,7 @@ def check_gradients(model: DerivativeModel) -> GradientCheck:
             undecided.append(axis)
         elif abs(factor - 1) > TOLERATED:
             problems[axis] = _wrong_factor(factor)
-    return GradientCheck(problems, undecided)
+    return GradientCheck(problems, undecided, model.columns)
 
 
 def _confirmed(best: Candidate) -> list[int]:

@@ -27,6 +27,10 @@ def from_jetgp(
     der_indices: Sequence[Any] | None = None,
     derivative_locations: Sequence[Any] | None = None,
     *,
+    n_order: int | None = None,
+    n_bases: int | None = None,
+    submodel_type: str | None = None,
+    sigma_data: ArrayLike = None,
     rays: ArrayLike = None,
     rays_list: Sequence[Any] | None = None,
     kernel: str = "SE",
@@ -45,12 +49,16 @@ def from_jetgp(
         der_indices: Groups of derivatives, read flat. A derivative is a list of `[index, order]`
             pairs, counting from 1: `[[1, 2], [2, 1]]` is ∂³/∂x₁²∂x₂.
         derivative_locations: Each derivative's row numbers of `x_train`; `None` is all rows.
+        n_order, n_bases, submodel_type: The data implies them. `n_order` is checked against it.
+        sigma_data: The noise's standard deviations: a number, or one for each entry of `y_train`,
+            column after column. A weighted model has its values once, and then each submodel's
+            derivatives.
         rays: `(d, r)`. An index then names one of its columns.
         rays_list: One array `(d, points)` per index, with a ray for each of its locations.
         kernel: `"SE"`, `"RQ"`, `"Matern"` or `"SineExp"`. The anisotropic `"SE"` is this library's
             default kernel, with its automatic warp.
         kernel_type: `"anisotropic"` for one lengthscale per input, or `"isotropic"`.
-        smoothness_parameter: Matérn's ν − ½. By default, the highest order in the data, or 2.
+        smoothness_parameter: Matérn's ν − ½. By default 1, or the data's highest order if higher.
         options: For `DerivativeGP`, such as `normalize`, `noise` and `warp`.
     """
     if rays is not None and rays_list is not None:
@@ -78,11 +86,31 @@ def from_jetgp(
                 observed.append(Observed(operator, X[derivative.rows], column))
         groups.append(sorted({row for derivative in derivatives for row in derivative.rows}))
 
-    order = max([2, *(item.operator.order for item in observed)])
-    nu = 0.5 + (order if smoothness_parameter is None else smoothness_parameter)
+    order = max([0, *(item.operator.order for item in observed)])
+    if n_order is not None and order > n_order:
+        raise ValueError(
+            f"n_order is {n_order}, but der_indices has a derivative of order {order}."
+        )
+    if sigma_data is not None:
+        sizes = [len(X), *(len(item.X) for item in observed)]
+        options["train_Yvar"], *variances = _variances(sigma_data, sizes, X)
+        pairs = zip(observed, variances, strict=True)
+        observed = [Observed(o.operator, o.X, o.values, var) for o, var in pairs]
+    nu = 0.5 + (max(order, 1) if smoothness_parameter is None else smoothness_parameter)
     covar_module = _kernel(kernel, kernel_type, X.shape[-1], nu)
     model = DerivativeGP(X, y, derivatives=observed, covar_module=covar_module, **options)
     return MultiSubmodel(model, _with_unclaimed(groups, len(X))) if weighted else model
+
+
+def _variances(sigma_data: ArrayLike, sizes: list[int], X: Tensor) -> tuple[Tensor, ...]:
+    """For columns of these `sizes`."""
+    sigma = as_tensor(sigma_data, "sigma_data", X.device).flatten()
+    if len(sigma) not in (1, sum(sizes)) or not (sigma >= 0).all():
+        raise ValueError(
+            f"sigma_data has {len(sigma)} entries; expected 1 or {sum(sizes)} standard deviations "
+            "≥ 0, one for each value and then for each derivative."
+        )
+    return sigma.square().expand(sum(sizes)).split(sizes)
 
 
 def _is_weighted(y_train: Sequence[Any]) -> bool:

@@ -5,10 +5,11 @@ from itertools import combinations_with_replacement
 from numbers import Integral
 
 import torch
+from botorch.models.model import Model
 from gpytorch.means import ConstantMean, Mean, ZeroMean
 from torch import Tensor
 
-from .calculus import apply, on_flat_points
+from .calculus import Function, apply, on_flat_points
 from .operators import Operator, as_operators
 from .rows import Rows, rows_for
 
@@ -52,11 +53,17 @@ def mean_of(mean: torch.nn.Module, rows: Rows) -> Tensor:
     """`rows` applied to a mean function, `(..., rows.size)`."""
     if is_constant(mean):
         return rows.flatten(mean(rows.X)[..., None] * rows.value_part())
-    fn = (lambda X: mean(X)[..., None]) if isinstance(mean, Mean) else on_flat_points(mean)
-    table = apply(fn, rows)
+    table = apply(_as_function(mean), rows)
     if table.shape[-1] != 1:
         raise ValueError(f"The mean gives {table.shape[-1]} numbers per point; expected one.")
     return rows.flatten(table[..., 0])
+
+
+def _as_function(mean: torch.nn.Module) -> Function:
+    """`(..., P, d)` → `(..., P, 1)`."""
+    if isinstance(mean, Model):
+        return on_flat_points(lambda X: mean.posterior(X).mean)
+    return (lambda X: mean(X)[..., None]) if isinstance(mean, Mean) else on_flat_points(mean)
 
 
 class DerivativeMean(Mean):

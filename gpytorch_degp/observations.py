@@ -9,6 +9,14 @@ from torch import Tensor
 
 from .arrays import ArrayLike, as_points, as_tensor, as_values, as_variances, common_device
 from .calculus import on_flat_points
+from .labels import (
+    Labels,
+    Names,
+    check_same_rows,
+    column_order,
+    labels_of,
+    matched,
+)
 from .operators import Operator, Partial, as_operators, check_operator, gradient, hessian
 from .rows import rows_for
 
@@ -19,11 +27,14 @@ class Observed:
     """Data for one operator, at any points.
 
     Args:
-        operator: What was measured.
-        X: The points, `(n, d)`.
+        operator: What was measured. Its axes, and rays without labels, count the model's inputs.
+        X: The points, `(n, d)`. A frame's columns are matched to the model's by name.
         values: `(n,)` or `(n, 1)`. NaN means not observed.
         var: The known noise variance: a number, or one per point.
     """
+
+    columns: Names = None
+    _counts_own_columns = False
 
     def __init__(
         self, operator: Operator, X: ArrayLike, values: ArrayLike, var: ArrayLike = None
@@ -31,9 +42,10 @@ class Observed:
         if not isinstance(operator, Operator):
             raise ValueError(f"operator is {operator!r}; expected one Partial or Directional.")
         device = common_device({"X": X, "values": values, "var": var})
-        values = as_tensor(values, "values", device)
-        points = as_tensor(X, "X", device)
-        self.operator = operator
+        labels = labels_of(X, one_point=as_tensor(values, "values", device).numel() == 1)
+        values = as_tensor(matched(values, "values", labels), "values", device)
+        points, var = as_tensor(X, "X", device), matched(var, "var", labels)
+        self.operator, self.columns = operator.matched(Labels(labels.rows)), labels.columns
         self.X = as_points(points.reshape(1, -1) if values.numel() == 1 else points, "X")
         check_operator(operator, self.X.shape)
         if values.shape[-2:] == (self.X.shape[-2], 1):
@@ -55,7 +67,7 @@ def observe(
         fn: Maps points `(n, d)` to values `(n,)` or `(n, 1)`, each row on its own.
         X: The points, `(n, d)`.
     """
-    points = as_points(X, "X").detach().clone()
+    points, labels = as_points(X, "X").detach().clone(), labels_of(X)
     observed = []
     with torch.enable_grad():
         x = points.clone().requires_grad_()
@@ -64,13 +76,14 @@ def observe(
             raise ValueError(f"fn returned shape {tuple(values.shape)}; expected (n,) or (n, 1).")
         if not values.requires_grad:
             raise ValueError("fn's result has no autograd graph; expected a torch function of X.")
-        for operator in as_operators(operators):
+        for operator in (each.matched(labels) for each in as_operators(operators)):
             result = values[..., 0]
             for ray, _ in rows_for(points, [operator]).slots:
                 # The zero keeps a derivative that has become constant in the graph.
                 (slope,) = torch.autograd.grad(result.sum() + 0 * x.sum(), x, create_graph=True)
                 result = (slope * ray[..., 0, :]).sum(-1)
             observed.append(Observed(operator, points, result.detach()))
+            observed[-1].columns, observed[-1]._counts_own_columns = labels.columns, True
     return observed
 
 
@@ -102,8 +115,34 @@ def copied(tables: list[Table], device: torch.device) -> list[Table]:
     return [Table(own(t.X), t.operators, own(t.values), own(t.variances)) for t in tables]
 
 
-def value_table(X: Tensor, Y: ArrayLike, var: ArrayLike, names: tuple[str, str]) -> Table:
-    """Values `(n,)` or `(..., n, 1)` at `X`. `names` are the arguments' names, for errors."""
+def tables_at(
+    X: Tensor,
+    labels: Labels,
+    arguments: dict[str, ArrayLike],
+    derivatives: Observed | Iterable[Observed],
+) -> list[Table]:
+    """The values at `X`, then any gradients and Hessians there, then the other `derivatives`.
+
+    Args:
+        labels: Those of `X`, with the model's columns.
+        arguments: The values, their variances, `grad`, `grad_var` and `hess`, by the names that
+            errors are to use.
+    """
+    if labels.rows is None:
+        check_same_rows(arguments)
+    names = list(arguments)
+    Y, var, grad, grad_var, hess = (
+        matched(data, name, labels, per_input=name in ("grad", "grad_var"))
+        for name, data in arguments.items()
+    )
+    values = _value_table(X, Y, var, (names[0], names[1]))
+    items = derivatives if isinstance(derivatives, Iterable) else [derivatives]
+    others = [_observed_table(item, X, labels.columns) for item in items]
+    return [values, *_derivative_tables(values, grad, grad_var, hess), *others]
+
+
+def _value_table(X: Tensor, Y: ArrayLike, var: ArrayLike, names: tuple[str, str]) -> Table:
+    """Values `(n,)` or `(..., n, 1)` at `X`."""
     n = X.shape[-2]
     values = X.new_full((n,), torch.nan) if Y is None else as_tensor(Y, names[0], X.device)
     if values.ndim > 1 and values.shape[-2] == n and values.shape[-1] > 1:
@@ -115,14 +154,9 @@ def value_table(X: Tensor, Y: ArrayLike, var: ArrayLike, names: tuple[str, str])
     return Table(X, [Partial()], values, as_variances(var, names[1], values))
 
 
-def derivative_tables(
-    values: Table,
-    grad: ArrayLike,
-    grad_var: ArrayLike,
-    hess: ArrayLike,
-    derivatives: Observed | Iterable[Observed],
+def _derivative_tables(
+    values: Table, grad: ArrayLike, grad_var: ArrayLike, hess: ArrayLike
 ) -> list[Table]:
-    """Gradients and Hessians at the points of `values`, then any other derivatives."""
     X, tables = values.X, []
     shape, d = values.values.shape[:-1], X.shape[-1]
     if grad is not None:
@@ -133,15 +167,20 @@ def derivative_tables(
     if hess is not None:
         upper = _upper_triangle(as_values(hess, "hess", (*shape, d, d), X.device))
         tables.append(Table(X, hessian(d), upper, torch.full_like(upper, torch.nan)))
-    for item in derivatives if isinstance(derivatives, Iterable) else [derivatives]:
-        tables.append(_observed_table(item, X))
     return tables
 
 
-def _observed_table(item: Observed, like: Tensor) -> Table:
+def _observed_table(item: Observed, like: Tensor, columns: Names) -> Table:
     if not isinstance(item, Observed):
         raise ValueError(f"derivatives holds a {type(item).__name__}; expected a list of Observed.")
-    if item.X.shape[-1] != like.shape[-1]:
+    order = column_order(item.columns, f"derivatives: {item}", columns)
+    if order and item._counts_own_columns:
+        raise ValueError(
+            f"derivatives: observe took its axes from the columns {item.columns}; "
+            f"expected the model's order, {columns}."
+        )
+    X = item.X[..., order] if order else item.X
+    if X.shape[-1] != like.shape[-1]:
         raise ValueError(
             f"derivatives: {item} has X of shape {tuple(item.X.shape)}; "
             f"expected (n, {like.shape[-1]})."
@@ -149,7 +188,8 @@ def _observed_table(item: Observed, like: Tensor) -> Table:
     common_device({"the model's data": like, f"derivatives ({item})": item.X})
     values = item.values[..., None]
     var = None if item.var is None else item.var[..., None]
-    return Table(item.X, [item.operator], values, as_variances(var, "var", values))
+    operator = item.operator.matched(Labels(columns=columns))
+    return Table(X, [operator], values, as_variances(var, "var", values))
 
 
 def _upper_triangle(H: Tensor) -> Tensor:

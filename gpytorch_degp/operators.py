@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .arrays import ArrayLike, as_tensor
+from .labels import Labels, labels_of, row_order, slope_order
 
 MAX_ORDER = 8
 """The highest order of derivative. The work per covariance about triples with each order."""
@@ -19,6 +20,10 @@ class Operator:
         if order > MAX_ORDER:
             raise ValueError(f"Derivative order {order} is past the limit of {MAX_ORDER}.")
         self.order = order
+
+    def matched(self, points: Labels) -> "Operator":
+        """With any labelled rays in the order of the rows and columns of `points`."""
+        return self
 
 
 class Partial(Operator):
@@ -49,12 +54,15 @@ class Directional(Operator):
 
     Args:
         rays: Each is `(d,)`, shared by all points, or `(n, d)`, one per point. Rays are in
-            the units of X, and are not normalised.
+            the units of X, and are not normalised. A series or a frame is matched by its labels.
     """
+
+    _labels: tuple[Labels, ...] = ()
 
     def __init__(self, *rays: ArrayLike) -> None:
         super().__init__(len(rays))
         self.rays = tuple(as_tensor(ray, "ray").clone() for ray in rays)
+        self._labels = tuple(labels_of(ray, one_point=True) for ray in rays)
         for ray in self.rays:
             if ray.ndim == 0:
                 raise ValueError("A ray is a single number; expected shape (d,) or (n, d).")
@@ -62,6 +70,21 @@ class Directional(Operator):
                 raise ValueError("A ray holds NaN or infinity; expected finite rays.")
             if (ray == 0).all(-1).any():
                 raise ValueError("A ray is zero; expected every ray to have a direction.")
+
+    def matched(self, points: Labels) -> "Directional":
+        if not any(map(any, self._labels)):
+            return self
+        rays, labels = [], []
+        for ray, own in zip(self.rays, self._labels, strict=True):
+            if order := slope_order(own.columns, "A ray", points.columns):
+                ray, own = ray[..., order], own._replace(columns=points.columns)
+            if order := row_order(own.rows, "A ray", points.rows):
+                ray, own = ray[order], own._replace(rows=points.rows)
+            rays.append(ray)
+            labels.append(own)
+        result = Directional(*rays)
+        result._labels = tuple(labels)
+        return result
 
     def __repr__(self) -> str:
         rays = (str(r.tolist()) if r.ndim == 1 else f"<{tuple(r.shape)} rays>" for r in self.rays)

@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Iterable
+from inspect import signature
 from typing import Any
 
 from gpytorch.mlls import MarginalLogLikelihood
 
-from ..models.base import DerivativeModel
+from ..models.base import DerivativeModel, check_marginal
 from .calibration import variance_scale
 from .candidates import TERMS
 from .optimisers import METHODS
@@ -53,7 +54,8 @@ def fit(
         calibrate: Whether to widen the variances to match the leave-one-point-out errors. By
             default, if the kernel is the default one and no variances are stated.
         check_sign: Whether to stop if the negated derivatives predict the values far better.
-        progress: Whether to show a progress bar once the fit has taken five seconds.
+        progress: Whether to show a progress bar once the fit has taken five seconds, in a
+            terminal or a notebook.
         seed: For any random starts. The global random state is neither used nor changed.
     """
     if not isinstance(model, DerivativeModel):
@@ -116,10 +118,11 @@ def _terms(argument: str, names: Iterable[str]) -> set[str]:
 
 
 def _fit_for_botorch(
-    model: DerivativeModel, mll: MarginalLogLikelihood, **_: Any
+    model: DerivativeModel, mll: MarginalLogLikelihood, **options: Any
 ) -> MarginalLogLikelihood:
-    """BoTorch's hook: `fit_gpytorch_mll(mll)` calls `fit(model)`."""
-    fit(model)
+    """BoTorch's hook: `fit_gpytorch_mll(mll)` calls `fit(model)`, with any of its options."""
+    check_marginal(mll)
+    fit(model, **{name: options[name] for name in signature(fit).parameters.keys() & options})
     return mll.eval()
 
 

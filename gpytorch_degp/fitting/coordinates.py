@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+from botorch.models.model import Model
 from gpytorch.constraints import Interval
 from torch import Tensor
 from torch.nn import Parameter
@@ -100,6 +101,9 @@ class Coordinates:
             (structure.output_warp, model.output_warp),
         ):
             fixed = fixed if used else fixed | set(map(problem.name, warp.parameters()))
+        for inner in model.mean_module.modules():
+            if isinstance(inner, Model):  # a fitted model that serves as the mean
+                fixed = fixed | set(map(problem.name, inner.parameters()))
         for kernel, span, _ in lengthscales_in(model.covar_module, view.data.points):
             if (entry := entries[problem.name(kernel.raw_lengthscale)]).constraint is not None:
                 entry.lower, entry.upper = ((share * span).log() for share in LENGTHSCALE_RANGE)

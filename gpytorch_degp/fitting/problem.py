@@ -9,7 +9,6 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from tqdm import tqdm
 
@@ -23,12 +22,8 @@ from ..models.trust import Trust
 from ..operators import MAX_ORDER
 from ..solvers.solver import HeldOut
 from .design import grid_step
+from .process import one_blas_thread, progress_bar
 from .view import View
-
-# SciPy's own BLAS threads would spin against torch's, for vectors too short to need them.
-_SCIPY_BLAS = ThreadpoolController().select(prefix="libscipy_openblas")
-
-PROGRESS_DELAY = 5  # seconds
 
 T = TypeVar("T")
 Parameters = dict[str, Tensor]
@@ -171,10 +166,8 @@ def opened(
     if model.batch_shape:
         raise NotImplementedError("A model with batches of new data cannot be fitted.")
     with (
-        tqdm(
-            desc="fit", unit=" losses", delay=PROGRESS_DELAY, leave=False, disable=not show_progress
-        ) as bar,
-        _SCIPY_BLAS.limit(limits=1),
+        progress_bar(show_progress) as bar,
+        one_blas_thread,
         torch.inference_mode(False),
         torch.no_grad(),
     ):

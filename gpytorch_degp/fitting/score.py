@@ -77,6 +77,12 @@ class Candidate:
         """The rows of the view, each without its point and that point's near repeats."""
         return self.problem.held_out(self.fit, self.view.folds)
 
+    @property
+    def error(self) -> float:
+        """The held-out values' root mean square error over their spread; NaN without any."""
+        errors = self._errors[0, self.problem.data.orders == 0]
+        return float(errors.square().nanmean().sqrt() / self.view.size[0])
+
     @cached_property
     def informing_rows(self) -> float:
         """How many rows decided the hyperparameters, each counted by its share of signal."""

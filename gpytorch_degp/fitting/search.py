@@ -20,6 +20,9 @@ from .training import BRISK, finished, is_scouted, screened, trained
 
 PASSES = 2  # through the forms, since one may only pay once another is there
 MAX_FAULTS = 3  # kinds of fault that are looked for, one after the other
+# Held-out errors, as shares of the values' spread. An exact fit this `ACCURATE` can hide no gross
+# fault. A user's kernel may simply lack f's form, so the data is not doubted while it is `PASSABLE`.
+ACCURATE, PASSABLE = 0.03, 0.2
 
 Family = list[Candidate]
 """Fits of one form to the same data, which differ in their noise."""
@@ -103,14 +106,20 @@ class Search:
 
         `plain` is the family of `best`. A suspicion must first win among such plain fits.
         """
-        problem, trust = self.problem, best.structure.trust
+        problem, trust, structure = self.problem, best.structure.trust, best.structure
+        if not (structure.noisy or structure.form.rough) and best.error < ACCURATE:
+            yield from self._revealed_by(best)  # what the plain fit misses is only form
+            return
         noisy = max(plain, key=lambda each: (len(each.structure.noisy), -each.fit.loss))
         detective = noisy.fit.having(trust=trust)
-        if not problem.learns_noise:
-            suspicions = list(filter(is_negated, rescaled_orders(problem, detective, trust)))
-        else:
+        doubts = problem.learns_noise and (
+            problem.chooses_kernel or best.error > PASSABLE or best.drowns_derivatives
+        )
+        if doubts:
             suspicions = list(suspected(problem, detective))
-        for fewer in without_derivatives(problem, trust) if problem.learns_noise else ():
+        else:
+            suspicions = list(filter(is_negated, rescaled_orders(problem, detective, trust)))
+        for fewer in without_derivatives(problem, trust) if doubts else ():
             family = self._trained(first_starts(problem, fewer, 1))
             # A fit that drowns its derivatives has already found a form for the rest.
             same = self._moved(best.fit, fewer) if best.drowns_derivatives else []
@@ -122,14 +131,18 @@ class Search:
                 suspicions += contradicted_inputs(problem, alone.fit, trust)
         families = self._on_trial((first_starts(problem, each, 1) for each in suspicions), trust)
         leader = winner([winner(plain), *families])
-        if leader in families and (best.structure.noisy or not leader.trails_clearly(best)):
+        if leader in families and (structure.noisy or not leader.trails_clearly(best)):
             yield from self._challenger(leader, families[leader])
-        elif problem.learns_noise and best.structure.noisy and best not in plain:
-            # A form can reveal a fault that was lost in the plain fit's own error.
-            trials = (self._moved(best.fit, each) for each in suspected(problem, best.fit))
-            families = self._on_trial(trials, trust)
-            if (leader := winner([best, *families])) is not best:
-                yield from self._challenger(leader, families[leader])
+        elif doubts and structure.noisy and best not in plain:
+            yield from self._revealed_by(best)
+
+    def _revealed_by(self, best: Candidate) -> Iterator[tuple[Candidate, Family]]:
+        """A form can reveal a fault that was lost in the plain fit's own error."""
+        suspicions = suspected(self.problem, best.fit) if self.problem.learns_noise else ()
+        trials = (self._moved(best.fit, each) for each in suspicions)
+        families = self._on_trial(trials, best.structure.trust)
+        if (leader := winner([best, *families])) is not best:
+            yield from self._challenger(leader, families[leader])
 
     def _beats_all_trusting(self, challenger: Candidate) -> bool:
         """Comparisons use the rows that both fits keep, so beating the best one is not enough."""

@@ -22,14 +22,20 @@ class DerivativeKernel(Kernel):
     Args:
         kernel: The kernel of f.
         operators: The k operators.
+        kwargs: As for `gpytorch.kernels.Kernel`. With `active_dims`, axes count those inputs alone.
     """
 
-    def __init__(self, kernel: Kernel, operators: Iterable[Operator]) -> None:
-        super().__init__()
-        self.base_kernel = kernel
+    def __init__(self, kernel: Kernel, operators: Iterable[Operator], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.base_kernel = kernel.expand_batch(self.batch_shape) if self.batch_shape else kernel
         self.operators = as_operators(operators)
         self.order = max(operator.order for operator in self.operators)
         covariance_of(kernel).check(self.order, None)
+
+    def __getitem__(self, index: Any) -> Kernel:
+        """GPyTorch's own would keep the old batch shape, as this has no parameters to index."""
+        dims = None if self.active_dims is None else self.active_dims.tolist()
+        return DerivativeKernel(self.base_kernel[index], self.operators, active_dims=dims)
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
         return len(self.operators)

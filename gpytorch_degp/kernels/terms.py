@@ -131,7 +131,7 @@ class Terms(torch.nn.Module):
         shares, ratios = self.scales()
         return weights * shares[..., None], lengthscales * ratios[..., None]
 
-    def _projection(self, rank: int) -> Tensor:
+    def projection(self, rank: int) -> Tensor:
         """VM, `(..., d, rank)`."""
         rates = self.subspace_log_rate[..., None, :rank].exp()
         i, j = torch.tril_indices(rank, rank, -1, device=rates.device)
@@ -144,7 +144,7 @@ class Terms(torch.nn.Module):
         self, rbf: Kernel, warp: InputWarp | None, rank: int, rows: Rows
     ) -> list[Rows]:
         """The chain rule through x → (w/ℓ, xᵀVM)."""
-        lengthscale, projection = rbf.lengthscale, self._projection(rank)
+        lengthscale, projection = rbf.lengthscale, self.projection(rank)
 
         def joined(own: Tensor, projected: Tensor) -> Tensor:
             shape = torch.broadcast_shapes(own.shape[:-1], projected.shape[:-1])

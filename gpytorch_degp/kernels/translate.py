@@ -37,6 +37,13 @@ def warped(inner: Covariance, feature_map: Function) -> Covariance:
 
 def _of_forward(kernel: stock.Kernel) -> Covariance:
     name = type(kernel).__name__
+    if type(kernel).__call__ is not stock.Kernel.__call__:
+        raise ValueError(
+            f"{name} overrides __call__, which derivative covariances never pass through. "
+            "Write it as a RadialKernel, a SmoothKernel or a WarpedKernel."
+        )
+    if type(kernel).covar_dist is not stock.Kernel.covar_dist:
+        return ValuesOnly(kernel)
     # Matching on `forward` accepts subclasses, except those that change the formula.
     match type(kernel).forward:
         case stock.RBFKernel.forward:
@@ -62,9 +69,7 @@ def _of_forward(kernel: stock.Kernel) -> Covariance:
         case stock.PolynomialKernel.forward:
             return Formula(kernel, partial(_polynomial, kernel))
         case stock.ConstantKernel.forward:
-            return Formula(
-                kernel, lambda x1, x2: kernel.constant[..., None] + 0 * (x1 + x2)[..., 0]
-            )
+            return Formula(kernel, partial(_constant, kernel))
         case SmoothKernel.forward:
             return Formula(kernel, kernel.formula)
         case WarpedKernel.forward:
@@ -99,6 +104,10 @@ def _rq_profile(kernel: stock.RQKernel, s: Tensor) -> Tensor:
 
 def _polynomial(kernel: stock.PolynomialKernel, x1: Tensor, x2: Tensor) -> Tensor:
     return ((x1 * x2).sum(-1) + kernel.offset) ** kernel.power
+
+
+def _constant(kernel: stock.ConstantKernel, x1: Tensor, x2: Tensor) -> Tensor:
+    return kernel.constant.reshape(*kernel.batch_shape, 1) + 0 * (x1 + x2)[..., 0]
 
 
 def _select(dims: Tensor, rows: Rows) -> list[Rows]:

@@ -76,7 +76,7 @@ class AsinhWarp(InputWarp):
         return self.log_strength.exp()
 
     def shape(self, u: Tensor) -> Tensor:
-        strength, start, first, last = self._arc()
+        strength, start, first, last = self.arc()
         return (((1 - u) * first + u * last).asinh() - start) / strength
 
     def derivatives(self, X: Tensor, order: int) -> list[Tensor]:
@@ -84,7 +84,7 @@ class AsinhWarp(InputWarp):
             return super().derivatives(X, order)
         # The usual case, written out, since autograd within autograd is much of a small fit's time.
         # It rounds as autograd does: stored models are ill-conditioned enough to show any change.
-        (strength, start, first, last), u = self._arc(), (X - self.lower) / self.width
+        (strength, start, first, last), u = self.arc(), (X - self.lower) / self.width
         argument = (1 - u) * first + u * last
         warped = self.lower + self.width * ((argument.asinh() - start) / strength)
         outer = self.width / strength * (argument.square() + 1).rsqrt()
@@ -93,7 +93,7 @@ class AsinhWarp(InputWarp):
     def penalty(self) -> Tensor:
         return (self.strength + self.tilt.square() / 2).sum(-1)
 
-    def _arc(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def arc(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The arc's length and start, and asinh's argument at each of its ends."""
         strength = self.strength
         start = self.tilt * (strength / 2 + 2) - strength / 2

@@ -4,29 +4,35 @@ import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
+import numpy as np
 import torch
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.models.gpytorch import GPyTorchModel
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
-from gpytorch.mlls import MarginalLogLikelihood
+from gpytorch.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
 from gpytorch.models import GP
+from numpy.typing import NDArray
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from ..arrays import ArrayLike, as_points, in_column_order
+from ..arrays import ArrayLike, as_points
 from ..dataset import Dataset
 from ..kernels.terms import Terms
-from ..operators import Operator, as_operators
+from ..labels import Labels, in_column_order, labels_of
+from ..operators import Operator, Partial, as_operators
 from ..rows import Rows, rows_for
 from .description import description, distrust
+from .fingerprint import fingerprint
 from .hyperpriors import own_penalty, registered_penalty
 from .inference import Inference
 from .noise import Noise, RowNoise
 from .outputs import OutputWarp, is_composable
-from .posterior import Posterior
+from .point_mean import point_mean
+from .posterior import Normal, Posterior
 from .predictors import Predictor, conditioned
 from .prior import OptionalWarp, Prior
 from .scaling import Float64, Scaling
@@ -56,7 +62,7 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
     train_inputs: Any
     train_targets: Any
     _num_outputs = 1
-    _cache: tuple["_Fingerprint", Predictor] | None = None
+    _cache: tuple[list[Any], Predictor] | None = None
     _trusted: tuple[Dataset, Structure, Inference] | None = None
 
     @property
@@ -106,7 +112,7 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
     @property
     def whole_models(self) -> list["DerivativeModel"]:
         """This model, and then the one inside it if it is an ensemble."""
-        return [module for module in self.modules() if isinstance(module, DerivativeModel)]
+        return [self]
 
     def clone(self) -> Self:
         """A copy with its own hyperparameters, which shares the data."""
@@ -138,19 +144,21 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
             X: `(..., n, d)`.
             output_indices: `None` or `[0]`.
             observation_noise: `True` adds the mean noise of the data of the same order. A tensor
-                that broadcasts to `(..., n, k)` adds those variances.
+                that broadcasts to `(..., n, k)`, or has one entry per point, adds those variances.
             posterior_transform: Applied to the result.
             operators: By default, the value.
 
         Returns:
             A posterior whose `mean` and `variance` are `(..., n, k)`.
         """
-        if output_indices is not None and list(output_indices) != [0]:
+        # With a noise tensor, a model list passes the output's number in the list.
+        listed = isinstance(observation_noise, Tensor) and len(output_indices or ()) == 1
+        if output_indices is not None and list(output_indices) != [0] and not listed:
             raise ValueError(f"output_indices is {output_indices}; expected None or [0].")
         rows, predictor = self._rows(X, operators), self.predictor()
         noise = rows.X.new_zeros(1, 1)
         if isinstance(observation_noise, Tensor):
-            noise = noise + observation_noise
+            noise = noise + _noise_table(observation_noise, rows)
         elif observation_noise:
             noise = rows.unflatten(predictor.noise(rows, stated_too=True)) * predictor.unit**2
         posterior = Posterior(predictor, rows, noise)
@@ -158,28 +166,67 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
             return posterior
         return posterior_transform(posterior=posterior, X=rows.X)
 
+    def predict(
+        self,
+        X: ArrayLike,
+        operators: Operator | Iterable[Operator] | None = None,
+        return_std: bool = False,
+    ) -> NDArray | tuple[NDArray, NDArray]:
+        """The posterior mean as a NumPy array, and if `return_std` also the standard deviation.
+
+        Args:
+            X: `(n, d)`, or one point, `(d,)`.
+            operators: By default, the value.
+
+        Returns:
+            Arrays of shape `(n,)`, or `(n, k)` with k `operators`.
+        """
+        listed = None if operators is None else as_operators(operators)
+        if not return_std and (quick := self._at_one_point(X, listed)) is not None:
+            return quick
+        with torch.no_grad():
+            posterior = self.posterior(X, operators=listed)
+            tables = [posterior.mean, *([posterior.variance.sqrt()] if return_std else [])]
+        mean, *std = ((t[..., 0] if listed is None else t).cpu().numpy() for t in tables)
+        return (mean, std[0]) if return_std else mean
+
     def predictor(self) -> Predictor:
         """The factorised model, rebuilt whenever a hyperparameter has changed."""
         if self.training:
             self.eval()
-        with torch.inference_mode(False), torch.no_grad():
-            fingerprint = _Fingerprint(self)
-            if self._cache is None or self._cache[0] != fingerprint:
-                self._cache = None  # frees the old factor first
-                self._cache = fingerprint, self._new_predictor(self.calibrated_prior())
-        return self._cache[1]
+        # The result is kept, so it must not belong to any mode or transform of the caller's.
+        with temporarily_clear_interpreter_stack(), torch.inference_mode(False), torch.no_grad():
+            current, cache = fingerprint(self), self._cache
+            if cache is None or cache[0] != current:
+                self._cache = cache = None  # frees the old factor first
+                self._cache = cache = current, self.new_predictor(self.calibrated_prior())
+        return cache[1]
 
-    def forward(self, X: Tensor) -> MultivariateNormal:
+    def __call__(self, X: Tensor) -> MultivariateNormal:  # type: ignore[override]
         """In eval mode, the posterior of the values."""
         if self.training:
             raise RuntimeError(
                 "mll(model(X), y) would train on the values alone. Use fit(model), "
                 "fit_gpytorch_mll(mll), or model.loss() in your own loop."
             )
-        return self.posterior(X).distribution
+        return Normal.of(self.posterior(X))
+
+    def forward(self, X: Tensor) -> NoReturn:
+        """Refused: its callers take it for the prior of all the data."""
+        raise NotImplementedError(
+            "forward would give a prior of the values alone, without the derivatives. Use "
+            "model.posterior(X) to predict, and leave_one_out(model) in place of loo_cv."
+        )
+
+    def subset_output(self, idcs: list[int]) -> Self:
+        """BoTorch's hook for choosing outputs, of which there is only one."""
+        if list(idcs) not in ([0], [-1]):
+            raise ValueError(f"idcs is {idcs}; expected [0], as the model has one output.")
+        return self
 
     def compute_custom_loss(self, mll: MarginalLogLikelihood) -> Tensor:
         """BoTorch's hook for its own optimisers: the loss per row."""
+        check_marginal(mll)
         return self.loss() / max(len(self.data), 1)
 
     def load_state_dict(  # type: ignore[override]
@@ -189,10 +236,16 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
         return torch.nn.Module.load_state_dict(self, state_dict, strict, assign)
 
     def __repr__(self) -> str:
-        return summary(type(self).__name__, self.data, self.prior, self._details())
+        return summary(type(self).__name__, self.data, self.prior, self.columns, self._details())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cache": None, "_trusted": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Module by module, and not through the portable form that pickles have."""
+        memo[id(self)] = result = object.__new__(type(self))
+        result.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return result
 
     def described(self) -> str:
         """The structure that `fit` found, in plain words."""
@@ -212,7 +265,8 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
     def _shared(self) -> list[object]:
         """The data, which is never changed in place."""
 
-    def _new_predictor(self, prior: Prior) -> Predictor:
+    def new_predictor(self, prior: Prior) -> Predictor:
+        """Factorised afresh."""
         latent = self.inference.predictor(prior)
         if prior.is_linear:
             return latent
@@ -223,15 +277,40 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
         given = data.values[rest[:, 0]], data.variances[rest[:, 0]]
         return conditioned(Unwarped(latent), data.rows(rest), *given)
 
+    def _at_one_point(self, X: ArrayLike, operators: list[Operator] | None) -> NDArray | None:
+        """`predict` by a shorter way, for what optimisers ask in a loop; or else `None`."""
+        axes = [getattr(operator, "axes", (0, 0)) for operator in operators or [Partial()]]
+        d = self.data.dim
+        if not (type(X) is np.ndarray and X.shape in ((d,), (1, d)) and X.dtype == np.float64):
+            if (points := self._points(X)).shape != (1, d):
+                return None
+            X = points.detach().cpu().numpy()
+        if any(len(own) > 1 or max(own, default=0) >= d for own in axes):
+            return None
+        if not np.isfinite(X).all() or (mean := point_mean(self.predictor())) is None:
+            return None
+        found = mean(X.reshape(d))[[1 + own[0] if own else 0 for own in axes]]
+        return found if operators is None else found[None]
+
     def _remember(self, predictor: Predictor) -> None:
-        self._cache = _Fingerprint(self), predictor
+        self._cache = fingerprint(self), predictor
 
     def _points(self, X: ArrayLike) -> Tensor:
-        ordered = in_column_order(X, self.columns)
+        ordered = in_column_order(X, "X", self.columns)
         return as_points(ordered, "X", self.data.dim, self.data.points.device).clone()
 
+    def _labels(self, X: ArrayLike) -> Labels:
+        """Those that data and rays at the points `X` must match."""
+        return Labels(labels_of(X, one_point=self.data.dim > 1).rows, self.columns)
+
+    def _operators(
+        self, X: ArrayLike, operators: Operator | Iterable[Operator] | None
+    ) -> list[Operator]:
+        labels = self._labels(X)
+        return [operator.matched(labels) for operator in as_operators(operators)]
+
     def _rows(self, X: ArrayLike, operators: Operator | Iterable[Operator] | None) -> Rows:
-        rows = rows_for(self._points(X), as_operators(operators))
+        rows = rows_for(self._points(X), self._operators(X, operators))
         if len(rows.slots) > self.data.max_order:
             self._check_order(len(rows.slots))
         return rows
@@ -240,23 +319,23 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
         self.prior.covariance.check(order, self.data.points if len(self.data) else None)
 
 
-class _Fingerprint:
-    """Everything that a prediction depends on. Values, since `.data` edits leave no other trace."""
+def check_marginal(mll: MarginalLogLikelihood) -> None:
+    """Refuse a loss of GPyTorch's that is not the one that these models minimise."""
+    if type(mll).forward is not ExactMarginalLogLikelihood.forward:
+        raise ValueError(f"mll is a {type(mll).__name__}; expected an ExactMarginalLogLikelihood.")
 
-    def __init__(self, model: DerivativeModel) -> None:
-        self.objects = [model.data, model.record.structure, *model.modules()]
-        self.settings = [
-            value
-            for module in model.modules()
-            for name, value in vars(module).items()
-            if isinstance(value, int | float | str) and name != "training"
-        ]
-        tensors = [*model.parameters(), *model.buffers()]
-        self.values = torch.cat([tensor.detach().flatten().double() for tensor in tensors])
 
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, _Fingerprint)
-            and (self.objects, self.settings) == (other.objects, other.settings)
-            and torch.equal(self.values, other.values)
+def _noise_table(variances: Tensor, rows: Rows) -> Tensor:
+    """`variances`, shaped to broadcast to `(..., n, k)`."""
+    n, k = rows.shape
+    if variances.shape[-1:] == (n,) and n != k:
+        return variances[..., None]
+    if variances.shape[-1:] not in ((), (1,), (k,)) or variances.shape[-2:-1] not in (
+        (),
+        (1,),
+        (n,),
+    ):
+        raise ValueError(
+            f"observation_noise has shape {tuple(variances.shape)}; expected (..., {n}, {k})."
         )
+    return variances

@@ -12,12 +12,13 @@ from gpytorch.means import ConstantMean
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from ..arrays import ArrayLike, as_points, column_names, common_device, in_column_order
+from ..arrays import ArrayLike, as_points, common_device
 from ..dataset import Dataset
 from ..kernels.terms import Terms
 from ..kernels.warps import AsinhWarp, KumaraswamyWarp
-from ..observations import Observed, Table, copied, derivative_tables, value_table
-from ..operators import Operator, as_operators
+from ..labels import Names, labels_of
+from ..observations import Observed, Table, copied, tables_at
+from ..operators import Operator
 from ..rows import Rows, rows_for
 from ..solvers.span import is_wide
 from .base import DerivativeModel
@@ -27,7 +28,7 @@ from .noise import Noise
 from .outputs import OutputWarp, check_logarithm, logarithm_of
 from .predictors import Predictor, conditioned
 from .prior import OptionalWarp, Prior
-from .scaling import Scaling
+from .scaling import Scaling, check_same_order
 from .structure import RELEASE_0_1, Record, Structure
 
 SUBSET_ROWS = 3200  # from which the iterative solver takes its hyperparameters
@@ -38,7 +39,7 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
 
     For operators L observed as y, the posterior of an operator L* has mean m* + k*ᵀK⁻¹(y − m) and
     variance k** − k*ᵀK⁻¹k*, where K = LL′k + noise. NaN in any data means not observed. Tensors,
-    arrays, data frames and lists all work, and are copied.
+    arrays, data frames and lists all work, and are copied. Frames are matched by their labels.
 
     Args:
         train_X: `(n, d)`.
@@ -88,35 +89,31 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         _check_choice("output_warp", output_warp, ["auto", None, "log"])
         _check_choice("normalize", normalize, [True, "outputs", False])
         _check_choice("solver", solver, ["cholesky", "iterative"])
-        self.solver, self.columns = solver, column_names(train_X)
-        arrays = {"train_X": train_X, "train_Y": train_Y, "train_Yvar": train_Yvar, "grad": grad}
-        device = common_device({**arrays, "grad_var": grad_var, "hess": hess})
+        given = {"train_Y": train_Y, "train_Yvar": train_Yvar}
+        given |= {"grad": grad, "grad_var": grad_var, "hess": hess}
+        device, labels = common_device({"train_X": train_X, **given}), labels_of(train_X)
         X = as_points(train_X, "train_X", device=device)
-        values = value_table(X, train_Y, train_Yvar, ("train_Y", "train_Yvar"))
-        grad, grad_var = (in_column_order(a, self.columns) for a in (grad, grad_var))
-        tables = [values, *derivative_tables(values, grad, grad_var, hess, derivatives)]
+        tables = tables_at(X, labels, given, derivatives)
         if any(table.batch_shape for table in tables):
             raise ValueError(
                 f"The data has batch dimensions: train_X is {tuple(X.shape)} and train_Y is "
-                f"{tuple(values.values.shape)}; expected (n, d) and (n,) or (n, 1)."
+                f"{tuple(tables[0].values.shape)}; expected (n, d) and (n,) or (n, 1)."
             )
-        self._fantasies: list[Table] = []
-        self._set_data(copied(tables, device))
-
+        self._set_data(copied(tables, device), solver)
         if output_warp == "log":
             check_logarithm(self.data, whole=True)
-        modelled = logarithm_of(self.data) if output_warp == "log" else self.data
-        self.scaling = Scaling(modelled, normalize, logarithmic=output_warp == "log")
-        self.likelihood = Noise(modelled, self.scaling.span, learned=noise == "auto")
-        self.covar_module = _default_kernel(self.scaling) if covar_module is None else covar_module
-        self.has_default_kernel = covar_module is None
-        with torch.device(device):
-            self.mean_module = ConstantMean() if mean_module is None else mean_module
-        self.warp = self._new_warp(warp)
-        self.chooses_output_warp = output_warp == "auto"
-        self._add_structure()
-        self.register_buffer("variance_scale", X.new_ones(()))
-        self._check_modules()
+        self.columns = labels.columns
+        self._add_modules(covar_module, mean_module, noise, warp, output_warp, normalize)
+
+    @classmethod
+    def from_tables(cls, tables: list[Table], columns: Names, solver: str, **options: Any) -> Self:
+        """For data that has been checked before, as a stored model's has."""
+        model = cls.__new__(cls)
+        DerivativeModel.__init__(model)
+        model._set_data(tables, solver)
+        model.columns = columns
+        model._add_modules(**options)
+        return model
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A kernel or mean that is assigned later is treated as one given to the constructor."""
@@ -147,6 +144,10 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
             state_dict[record] = RELEASE_0_1
             for name in "terms", "output_warp":
                 state_dict.update(getattr(self, name).state_dict(prefix=f"{prefix}{name}."))
+        if record in state_dict:
+            self.record.check_columns(state_dict[record])
+        if (lower := state_dict.get(f"{prefix}scaling.lower")) is not None:
+            check_same_order(self.data, lower, state_dict[f"{prefix}scaling.span"])
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def inference_on_all(self) -> Inference:
@@ -196,9 +197,8 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
             Y: `(q,)` or `(..., q, 1)`; `None` for derivatives alone.
             noise: Known variances of `Y`. The other arguments are as for the constructor.
         """
-        values = value_table(self._points(X), Y, noise, ("Y", "noise"))
-        grad, grad_var = (in_column_order(a, self.columns) for a in (grad, grad_var))
-        return self._given([values, *derivative_tables(values, grad, grad_var, hess, derivatives)])
+        given = {"Y": Y, "noise": noise, "grad": grad, "grad_var": grad_var, "hess": hess}
+        return self._given(tables_at(self._points(X), self._labels(X), given, derivatives))
 
     def get_fantasy_model(
         self, inputs: Tensor, targets: Tensor, noise: Tensor | None = None
@@ -225,7 +225,7 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
             operators: By default, the value.
             propagate_grads: BoTorch's flag. Gradients to `X` always propagate.
         """
-        X, listed = self._points(X), as_operators(operators)
+        X, listed = self._points(X), self._operators(X, operators)
         noise = True if observation_noise is None else observation_noise
         posterior = self.posterior(X, observation_noise=noise, operators=listed)
         if X.shape[-2]:
@@ -246,7 +246,8 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
             model._remember(_conditioned(self.predictor(), trusted))
             return model
         tables = copied(tables, self.train_X.device)
-        model._set_data([self._tables[0].followed_by(tables[0]), *self._tables[1:], *tables[1:]])
+        values = self._tables[0].followed_by(tables[0])
+        model._set_data([values, *self._tables[1:], *tables[1:]], self.solver)
         if self.scaling.logarithmic:
             check_logarithm(model.data, whole=False)
         noisier = model.likelihood.admit_repeats(model.inference.data, self.scaling.span)
@@ -254,14 +255,15 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
             model._remember(_conditioned(self.predictor(), copied(trusted, self.train_X.device)))
         return model
 
-    def _new_predictor(self, prior: Prior) -> Predictor:
-        return _conditioned(super()._new_predictor(prior), self._fantasies)
+    def new_predictor(self, prior: Prior) -> Predictor:
+        return _conditioned(super().new_predictor(prior), self._fantasies)
 
     def _shared(self) -> list[object]:
         return [self.data, self._loss_data, *self._tables, *self._fantasies]
 
-    def _set_data(self, tables: list[Table]) -> None:
-        self._tables, self.data = tables, Dataset.from_tables(tables)
+    def _set_data(self, tables: list[Table], solver: str) -> None:
+        self._tables, self.data, self.solver = tables, Dataset.from_tables(tables), solver
+        self._fantasies: list[Table] = []
         self._loss_data = self.data.subset(SUBSET_ROWS) if self.solver == "iterative" else self.data
 
     def _observed_values(self) -> tuple[Tensor, Tensor]:
@@ -274,9 +276,31 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
                 values.append(column[..., seen])
         return torch.cat(points, -2), torch.cat(values, -1)
 
+    def _add_modules(
+        self,
+        covar_module: Kernel | None,
+        mean_module: Module | None,
+        noise: str,
+        warp: str | None,
+        output_warp: str | None,
+        normalize: bool | str,
+    ) -> None:
+        modelled = logarithm_of(self.data) if output_warp == "log" else self.data
+        self.scaling = Scaling(modelled, normalize, logarithmic=output_warp == "log")
+        self.likelihood = Noise(modelled, self.scaling.span, learned=noise == "auto")
+        self.covar_module = _default_kernel(self.scaling) if covar_module is None else covar_module
+        self.has_default_kernel = covar_module is None
+        with torch.device(self.train_X.device):
+            self.mean_module = ConstantMean() if mean_module is None else mean_module
+        self.warp = self._new_warp(warp)
+        self.chooses_output_warp = output_warp == "auto"
+        self._add_structure()
+        self.register_buffer("variance_scale", self.train_X.new_ones(()))
+        self._check_modules()
+
     def _add_structure(self) -> None:
         self.terms = Terms(self.scaling.span / self.scaling.width)
-        self.output_warp, self.record = OutputWarp(self.scaling.span), Record()
+        self.output_warp, self.record = OutputWarp(self.scaling.span), Record(self.columns)
 
     def _new_warp(self, choice: str | None) -> OptionalWarp:
         lower = self.scaling(Rows(self.scaling.lower[None])).X

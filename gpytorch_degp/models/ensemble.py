@@ -31,6 +31,7 @@ class Ensemble(Predictor):
         residual, count = self.trend.residual, solver.partition.count
         self.identity = torch.eye(count, dtype=residual.dtype, device=residual.device)
         self.coefficients = solver.blend(residual.expand(count, -1), self.identity)
+        self.rounding = self._rounding(self.coefficients)
 
     def member(self, k: int) -> "Ensemble":
         """Submodel k alone."""

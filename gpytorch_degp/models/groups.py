@@ -1,5 +1,6 @@
 """Which group of an ensemble each point belongs to."""
 
+import threading
 import warnings
 from collections.abc import Iterable
 from numbers import Integral
@@ -17,6 +18,7 @@ from ..arrays import ArrayLike
 from ..dataset import Dataset
 
 NEARLY_DUPLICATE = 0.05  # of the mean spacing; splitting closer points makes the weights swing
+_FILTERS = threading.Lock()  # two threads would restore each other's warning filters
 
 
 def label_points(
@@ -41,7 +43,7 @@ def balanced_clusters(points: NDArray, count: int) -> NDArray:
     """k-means centres, each then given an equal share of the points at the least total cost."""
     if count == len(points):
         return np.arange(count)
-    with warnings.catch_warnings(action="ignore"):  # an empty cluster is filled below
+    with _FILTERS, warnings.catch_warnings(action="ignore"):  # an empty cluster is filled below
         centres = kmeans2(points, count, minit="++", rng=0)[0]
     seats = np.arange(len(points)) % count
     for _ in range(3):

@@ -1,7 +1,7 @@
 """The weighted ensemble of derivative-enhanced Gaussian processes (WDEGP)."""
 
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -66,10 +66,27 @@ class MultiSubmodel(DerivativeModel):
         points, given = map(model.scaling.unit_points, (model.data.points, model.train_X))
         self._partition = Partition(model.data, *label_points(points, given, groups), distributed)
 
+    @classmethod
+    def from_labels(
+        cls, model: DerivativeGP, labels: Tensor, count: int, distributed: bool = False
+    ) -> Self:
+        """With the groups that a stored ensemble had: one label for each of the data's points."""
+        ensemble, labels = cls.__new__(cls), labels.to(model.train_X.device)
+        DerivativeModel.__init__(ensemble)
+        ensemble.model, ensemble._partition = (
+            model,
+            Partition(model.data, labels, count, distributed),
+        )
+        return ensemble.train(model.training)
+
     @property
     def partition(self) -> Partition:
         """Which rows each submodel holds, on the device that the model is on now."""
         return self.inference_on_all().partition
+
+    @property
+    def whole_models(self) -> list[DerivativeModel]:
+        return [self, self.model]
 
     def inference_on_all(self) -> Grouped:
         made = self._partition

@@ -25,7 +25,7 @@ class OutputWarp(AsinhWarp):
         return [term[..., 0] for term in self.derivatives(values[..., None], order)]
 
     def inverse(self, latent: Tensor) -> Tensor:
-        strength, start, first, last = self._arc()
+        strength, start, first, last = self.arc()
         argument = (start + strength * (latent - self.lower) / self.width).sinh()
         return self.lower + self.width * (argument - first) / (last - first)
 

@@ -7,12 +7,14 @@ from typing import Any, TypeVar
 import torch
 from botorch.posteriors import GPyTorchPosterior
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
-from linear_operator.operators import DenseLinearOperator
+from linear_operator.operators import DenseLinearOperator, DiagLinearOperator, LinearOperator
 from torch import Tensor
 
+from ..arrays import is_transformed
 from ..rows import Rows
 from ..solvers.cholesky import factorise
 from .predictors import Predictor
+from .smoothing import smoothed
 
 T = TypeVar("T")
 JITTER = 1e-15  # relative to the prior variance, and so to the covariance's rounding error
@@ -21,8 +23,26 @@ JITTER = 1e-15  # relative to the prior variance, and so to the covariance's rou
 class Normal(MultivariateNormal):
     """Without GPyTorch's floor on variances, which is absolute and so depends on the units."""
 
+    _source: "Posterior | None" = None
+
+    @classmethod
+    def of(cls, posterior: "Posterior") -> "Normal":
+        """Of one operator. The joint covariance is only computed if it is used."""
+        mean = posterior.mean[..., 0]
+        normal = cls(mean, DiagLinearOperator(torch.ones_like(mean)))
+        del normal._covar
+        normal._source = posterior
+        return normal
+
+    @cached_property
+    def _covar(self) -> LinearOperator:  # type: ignore[override]
+        assert self._source is not None
+        return self._source.distribution.lazy_covariance_matrix
+
     @property
     def variance(self) -> Tensor:
+        if self._source is not None:
+            return self._source.variance[..., 0]
         return self.lazy_covariance_matrix.diagonal().expand(self.loc.shape)
 
 
@@ -52,17 +72,16 @@ class Posterior(GPyTorchPosterior):
         self._predictor, self._rows, self.noise = predictor, rows, noise
         self._batch = torch.broadcast_shapes(predictor.batch_shape, rows.batch_shape)
         self._is_mt, self._device, self._dtype = rows.width > 1, rows.X.device, rows.X.dtype
-        self._tracked = torch.is_grad_enabled() and any(
-            thing.requires_grad for thing in (predictor, rows, noise)
+        self._tracked = torch.is_grad_enabled() and (
+            any(thing.requires_grad for thing in (predictor, rows, noise)) or is_transformed(rows.X)
         )
 
     @_lazy
     def mean(self) -> Tensor:  # type: ignore[override]
-        predictor = self._predictor
-        return (
-            predictor.unit * self._table(predictor.mean)
-            + predictor.offset * self._rows.value_part()
-        )
+        predictor, rows = self._predictor, self._rows
+        table = self._table(predictor.mean)
+        table = table if self._tracked else smoothed(predictor, rows, table)
+        return predictor.unit * table + predictor.offset * rows.value_part()
 
     @_lazy
     def variance(self) -> Tensor:  # type: ignore[override]

@@ -25,6 +25,7 @@ class Predictor(ABC):
     batch_shape = torch.Size()
     requires_grad = False
     updates_left = 0
+    rounding = 0.0  # the typical rounding error of a value's mean
 
     def __init__(self, prior: Prior, solver: Solver) -> None:
         self.prior, self.solver, self.data = prior, solver, solver.system.data
@@ -60,6 +61,14 @@ class Predictor(ABC):
         """The quantile that a normal would have at `mean` + `reach`, in the user's units."""
         return mean + reach
 
+    def _rounding(self, weights: Tensor) -> float:
+        """Of a sum of covariances with the data times `weights`, `(..., N)`."""
+        if not len(self.data):
+            return 0.0
+        sizes = torch.cat([self.kernel.diagonal(block) for block in self.data.blocks]).sqrt()
+        value = self.kernel.diagonal(Rows(self.data.points)).max().sqrt()
+        return float(torch.finfo(sizes.dtype).eps * value * (weights.abs() @ sizes).max())
+
     def in_pieces(self, fn: Callable[[Rows], Tensor], rows: Rows) -> Tensor:
         """`fn`, which gives one number per row, with bounded working memory."""
         whole = rows if self.batch_shape else rows.unbatched()
@@ -81,6 +90,7 @@ class Exact(Predictor):
         super().__init__(prior, solver)
         self.updates_left = MAX_UPDATES if isinstance(solver, Dense) else 0
         self.trend = FittedTrend(prior, solver)
+        self.rounding = self._rounding(self.trend.solved_residual)
 
     def mean(self, rows: Rows) -> Tensor:
         total = self.trend.mean(rows)
@@ -140,6 +150,7 @@ class Conditioned(Predictor):
         super().__init__(base.prior, base.solver)
         self.base, self.rows, self.updates_left = base, rows, base.updates_left - 1
         self.kernel, self.offset, self.unit = base.kernel, base.offset, base.unit
+        self.rounding = base.rounding
         self.batch_shape = torch.broadcast_shapes(
             base.batch_shape, rows.batch_shape, values.shape[:-1]
         )

@@ -79,6 +79,17 @@ def value_moments(data: Dataset, span: Tensor) -> tuple[Tensor, Tensor]:
     return mean, torch.where(spread > 0, spread, 1)
 
 
+def check_same_order(data: Dataset, lower: Tensor, span: Tensor) -> None:
+    """Refuse the `lower` and `span` of this very data with its inputs in another order."""
+    own = list(zip(*(part.tolist() for part in _input_range(data)), strict=True))
+    other = list(zip(lower.tolist(), span.tolist(), strict=True))
+    if own != other and sorted(own) == sorted(other):
+        raise ValueError(
+            "The state_dict is for this data with its columns in another order; expected the "
+            f"model's columns {[own.index(each) for each in other]}, in that order."
+        )
+
+
 def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
     if len(values) < 2:
         return values.sum(), values.new_zeros(())

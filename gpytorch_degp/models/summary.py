@@ -1,21 +1,25 @@
 """What a model prints."""
 
+from textwrap import shorten
+
 import torch
 from torch import Tensor
 
 from ..dataset import Dataset
 from ..kernels.lengthscales import lengthscales_in
+from ..labels import Names
 from ..rows import Rows
 from .description import noun
 from .prior import Prior
 
-MAX_NUMBERS = 20
+MAX_NUMBERS, MAX_WIDTH = 20, 200
 
 
 @torch.no_grad()
-def summary(name: str, data: Dataset, prior: Prior, details: dict[str, str]) -> str:
+def summary(name: str, data: Dataset, prior: Prior, columns: Names, details: dict[str, str]) -> str:
     orders = data.orders.unique().tolist()
     lines = {
+        **({"inputs": shorten(", ".join(map(str, columns)), MAX_WIDTH)} if columns else {}),
         "observations": ", ".join(f"{(data.orders == p).sum()} {noun(p)}" for p in orders),
         "noise": ", ".join(f"{noun(p)} {_noise(data, prior, p)}" for p in orders),
         "lengthscales": "; ".join(_lengthscales(data, prior)),

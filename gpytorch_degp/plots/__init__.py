@@ -9,6 +9,7 @@ from matplotlib.colors import CenteredNorm
 from torch import Tensor
 
 from ..arrays import ArrayLike
+from ..labels import Names
 from ..models import MultiSubmodel
 from ..models.base import DerivativeModel
 from ..models.posterior import Posterior
@@ -59,7 +60,7 @@ def plot_slice(
         points, slopes = view.measured(Partial(*operator.axes, axis))
         if len(points):
             _slope_marks(ax, points[:, axis], model.posterior(points, operators=operator), slopes)
-    ax.set(xlabel=view.name(axis), ylabel=_label(operator))
+    ax.set(xlabel=view.name(axis), ylabel=_label(operator, model.columns))
     ax.legend(fontsize="x-small")
     return ax
 
@@ -94,7 +95,7 @@ def plot_surface(
     filled = ax.contourf(*view.tables(X, field), 20, cmap=colours, norm=norm)
     ax.figure.colorbar(filled, ax=ax)
     view.draw_design(ax)
-    ax.set_title(f"{show} of {_label(operator)}")
+    ax.set_title(f"{show} of {_label(operator, model.columns)}")
     return ax
 
 
@@ -115,7 +116,7 @@ def plot_submodels(
     mean = model.posterior(X, operators=operator).mean[:, 0]
     ax.plot(*arrays(X[:, axis], mean), "k", linewidth=1, label="ensemble")
     view.draw_groups(ax, model, lambda points: model.posterior(points, operators=operator).mean)
-    ax.set(xlabel=view.name(axis), ylabel=_label(operator))
+    ax.set(xlabel=view.name(axis), ylabel=_label(operator, model.columns))
     ax.legend(fontsize="x-small")
     return ax
 
@@ -165,11 +166,13 @@ def _slope_marks(ax: Axes, x: Tensor, posterior: Posterior, slopes: Tensor) -> N
     ax.plot(*ends, color="C3", linewidth=2, zorder=3)[0].set_label("measured slope")
 
 
-def _label(operator: Operator) -> str:
+def _label(operator: Operator, columns: Names) -> str:
     if not isinstance(operator, Partial):
         return f"derivative of order {operator.order} along rays"
     if operator.order == 0:
         return "$f$"
+    if columns:
+        return f"derivative in {', '.join(str(columns[axis]) for axis in operator.axes)}"
     power = "" if operator.order == 1 else f"^{operator.order}"
     below = "".join(rf"\partial x_{{{axis}}}" for axis in operator.axes)
     return rf"$\partial{power} f/{below}$"

@@ -1,0 +1,102 @@
+"""A whole model as tensors and plain data, in a form that says nothing of the package's layout."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..models import DerivativeGP, MultiSubmodel
+from ..observations import Table
+from ..operators import Directional, Operator, Partial
+from .recipes import built, recipe_of
+
+FORMAT, VERSION = "gpytorch_degp", 1
+
+Contents = dict[str, Any]
+
+
+def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
+    """Its data, options and fit. The parts that are the user's own code are added to `own`."""
+    on_cpu = cache(lambda tensor: tensor.detach().to("cpu", copy=True))  # shared points stay so
+
+    def operator(given: Operator) -> dict[str, list]:
+        if isinstance(given, Directional):
+            return {"rays": list(map(on_cpu, given.rays))}
+        return {"axes": list(given.axes)}  # type: ignore[attr-defined]
+
+    def table(given: Table) -> dict[str, Any]:
+        tensors = {name: on_cpu(getattr(given, name)) for name in ("X", "values", "variances")}
+        return tensors | {"operators": list(map(operator, given.operators))}
+
+    scaling, warp = model.scaling, model.warp
+    automatic_output = "auto" if model.chooses_output_warp else None
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "tables": list(map(table, model._tables)),
+        "fantasies": list(map(table, model._fantasies)),
+        "columns": model.columns and list(map(_plain_label, model.columns)),
+        "solver": model.solver,
+        "options": {
+            "noise": "auto" if model.likelihood.learned else "exact",
+            "warp": warp.name,
+            "output_warp": "log" if scaling.logarithmic else automatic_output,
+            "normalize": scaling.scales_inputs or (scaling.scales_outputs and "outputs"),
+        },
+        "covar_module": recipe_of(model.covar_module, own),
+        "mean_module": recipe_of(model.mean_module, own),
+        "default_kernel": model.has_default_kernel,
+        "automatic_warp": warp.automatic,
+        "noise_follows_kernel": model.likelihood.follows_kernel,
+        "state": {name: on_cpu(value) for name, value in model.state_dict().items()},
+        "frozen": [name for name, p in model.named_parameters() if not p.requires_grad],
+        "training": model.training,
+    }
+
+
+@torch.inference_mode(False)
+def model_from(contents: Contents, covar_module: Any, mean_module: Any) -> DerivativeGP:
+    """The inverse of `contents_of`, on the CPU, with these modules and without any other priors."""
+    model = DerivativeGP.from_tables(
+        [_table(**table) for table in contents["tables"]],
+        contents["columns"],
+        contents["solver"],
+        covar_module=covar_module,
+        mean_module=mean_module,
+        **contents["options"],
+    )
+    model._fantasies = [_table(**table) for table in contents["fantasies"]]
+    model.has_default_kernel = contents["default_kernel"]
+    model.warp.automatic = contents["automatic_warp"]
+    model.likelihood.follows_kernel = contents["noise_follows_kernel"]
+    modules, wanted = ("covar_module.", "mean_module."), model.state_dict().keys()
+    state = contents["state"].items()
+    model.load_state_dict({k: v for k, v in state if k in wanted or k.startswith(modules)})
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name not in contents["frozen"])
+    return model.train(contents["training"])
+
+
+def modules_of(contents: Contents, own: list[Any]) -> list[Any]:
+    """The kernel and the mean; `None` for one that has no recipe."""
+    with torch.random.fork_rng(devices=[]):  # some modules start at random values
+        recipes = contents["covar_module"], contents["mean_module"]
+        return [recipe and built(recipe, own) for recipe in recipes]
+
+
+def groups_of(ensemble: MultiSubmodel) -> dict[str, Any]:
+    """The group of each distinct point, in sorted order, and the number of groups."""
+    return {"labels": ensemble.partition.labels.cpu(), "count": ensemble.partition.count}
+
+
+def _table(X: Tensor, values: Tensor, variances: Tensor, operators: list[dict[str, list]]) -> Table:
+    listed = [Directional(*o["rays"]) if "rays" in o else Partial(*o["axes"]) for o in operators]
+    return Table(X, listed, values, variances)
+
+
+def _plain_label(label: Any) -> Any:
+    if isinstance(label, tuple):
+        return tuple(map(_plain_label, label))
+    label = label.item() if hasattr(label, "item") else label
+    return label if type(label) in (str, int, float, bool) else str(label)

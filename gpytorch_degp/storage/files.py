@@ -1,0 +1,134 @@
+"""`save` and `load`."""
+
+import os
+import pickle
+import shutil
+import tempfile
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..models import DerivativeGP, MultiSubmodel
+from .contents import FORMAT, VERSION, Contents, contents_of, groups_of, model_from, modules_of
+from .recipes import own_parts
+
+Model = DerivativeGP | MultiSubmodel
+
+
+def save(model: Model, path: str | os.PathLike) -> None:
+    """Write the model's data, options and fit to one file, of tensors and plain data only.
+
+    The file is written beside `path` and then renamed, so a failure never harms an earlier one.
+    Of a kernel, mean or feature map of your own, it holds the parameters but not the code.
+    """
+    if not isinstance(model, Model):
+        raise ValueError(
+            f"model is a {type(model).__name__}; expected DerivativeGP or MultiSubmodel."
+        )
+    full = model.model if isinstance(model, MultiSubmodel) else model
+    if priors := [
+        name for owner in (*model.whole_models, full.likelihood) for name in owner._priors
+    ]:
+        message = f"The priors {priors} are code, and are not saved. Register them again to refit."
+        warnings.warn(message, stacklevel=2)
+    contents = contents_of(full, [])
+    contents["groups"] = groups_of(model) if isinstance(model, MultiSubmodel) else None
+    target = Path(path).resolve()
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:
+        with (draft := Path(folder, "model")).open("wb") as file:
+            torch.save(contents, file)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+
+
+def load(
+    path: str | os.PathLike,
+    *,
+    covar_module: Any = None,
+    mean_module: Any = None,
+    feature_map: Any = None,
+    trusted: bool = False,
+) -> Model:
+    """The model that `save` wrote, on the CPU. No code from the file is run.
+
+    Args:
+        path: The file.
+        covar_module: If the kernel was your own, a new one like it. It gets the saved parameters.
+        mean_module: The same for the mean.
+        feature_map: The same, if only the map of a `WarpedKernel` was your own.
+        trusted: Whether to also open a whole model that was stored with `pickle` or `torch.save`.
+            That runs code from the file.
+    """
+    found = _read(Path(path), trusted)
+    if isinstance(found, Model):
+        return found
+    if not isinstance(found, dict) or found.get("format") != FORMAT:
+        is_state = isinstance(found, dict) and any("variance_scale" in str(key) for key in found)
+        advice = " It is a state_dict: build the model, and use load_state_dict." * is_state
+        raise ValueError(f"{path} is not a model that save wrote.{advice}")
+    if found["version"] > VERSION:
+        raise ValueError(
+            f"{path} has format {found['version']}, from a newer release; this one reads up to "
+            f"{VERSION}. Upgrade gpytorch_degp."
+        )
+    given = {"covar_module": covar_module, "mean_module": mean_module}
+    modules = _modules(found, given, feature_map)
+    try:
+        model = model_from(found, *modules)
+    except RuntimeError as error:
+        raise ValueError(f"The kernel or the mean is not like the saved one. {error}") from None
+    return MultiSubmodel.from_labels(model, **found["groups"]) if found["groups"] else model
+
+
+def _read(path: Path, trusted: bool) -> Any:
+    with path.open("rb") as file:
+        start = file.read(2)
+    if start[:1] == pickle.PROTO or (trusted and start != b"PK"):
+        return _unpickled(path, trusted, lambda: pickle.loads(path.read_bytes()))
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():
+                raise zipfile.BadZipFile
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        return _unpickled(path, trusted, lambda: torch.load(path, "cpu", weights_only=False))
+    except (zipfile.BadZipFile, RuntimeError):
+        raise ValueError(f"{path} is cut off, damaged, or not a model that save wrote.") from None
+
+
+def _unpickled(path: Path, trusted: bool, read: Any) -> Any:
+    if not trusted:
+        raise ValueError(
+            f"{path} is a pickle, and not a model that save wrote. Opening it runs code from it; "
+            "if you trust its source, pass trusted=True."
+        )
+    try:
+        return read()
+    except (pickle.UnpicklingError, EOFError):
+        raise ValueError(f"{path} is cut off, damaged, or not a pickled model.") from None
+
+
+def _modules(contents: Contents, given: dict[str, Any], feature_map: Any) -> list[Any]:
+    """The kernel and the mean: as `given`, or else from their recipes."""
+    own = []
+    for argument, module in given.items():
+        parts = own_parts(contents[argument], argument)
+        only_a_map = [role for role, _ in parts] == ["feature_map"]
+        if module is None and parts and not (only_a_map and feature_map is not None):
+            names = ", ".join(name for _, name in parts)
+            raise ValueError(
+                f"The model's {argument} has code of your own, {names}, which no file holds. "
+                f"Pass {'feature_map= or ' * only_a_map}{argument}= to load."
+            )
+        own += [feature_map] * len(parts)
+    recipes = {name: contents[name] if module is None else None for name, module in given.items()}
+    built = modules_of(recipes, own)
+    return [
+        new if module is None else module for module, new in zip(given.values(), built, strict=True)
+    ]

@@ -1,0 +1,174 @@
+"""What BoTorch, GPyTorch, scikit-learn and the process expect of a model."""
+
+import io
+import subprocess
+import sys
+import unittest
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from botorch.cross_validation import loo_cv
+from botorch.fit import fit_gpytorch_mll
+from botorch.models import ModelListGP
+from gpytorch.kernels import ConstantKernel, RBFKernel
+from gpytorch.mlls import ExactMarginalLogLikelihood, LeaveOneOutPseudoLikelihood
+from gpytorch.test.base_kernel_test_case import BaseKernelTestCase
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MinMaxScaler, StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from gpytorch_degp import DerivativeGP, DerivativeKernel, Partial, fit, gradient
+from gpytorch_degp.fitting import process
+from gpytorch_degp.sklearn import DerivativeGPRegressor
+
+from ..helpers import close, fitted, normal, sample, tensor, uniform, well_conditioned
+
+X, Y, G = sample(15, 2)
+TEST = uniform(4, 2, seed=1)
+
+
+def test_botorchs_leave_one_out_is_refused():
+    with pytest.raises(NotImplementedError, match="leave_one_out"):
+        loo_cv(well_conditioned().eval())
+
+
+def test_noise_tensors_and_output_subsets():
+    first, second, noise = well_conditioned(), well_conditioned(n=6), uniform(4, 2)
+    plain = torch.cat([model.posterior(TEST).variance for model in (first, second)], -1)
+    both = ModelListGP(first, second)
+    close(both.posterior(TEST, observation_noise=noise).variance, plain + noise)
+    close(first.posterior(TEST, observation_noise=noise[:, 0]).variance, (plain + noise)[:, :1])
+    close(first.subset_output([0]).posterior(TEST).variance, plain[:, :1])
+    close(both.subset_output([1]).posterior(TEST).variance, plain[:, 1:])
+    with pytest.raises(ValueError, match=r"observation_noise has shape \(3,\)"):
+        first.posterior(TEST, observation_noise=noise[:3, 0])
+
+
+def test_botorchs_fit_passes_options_on_and_refuses_other_losses():
+    model = DerivativeGP(X, Y, grad=-G, noise="exact", warp=None)
+    mll = ExactMarginalLogLikelihood(model.likelihood, model)
+    fit_gpytorch_mll(mll, check_sign=False, calibrate=False, consider=(), max_attempts=2)
+    assert model.record.searched_points == 15 and model.variance_scale == 1
+    with pytest.raises(ValueError, match="LeaveOneOutPseudoLikelihood"):
+        fit_gpytorch_mll(LeaveOneOutPseudoLikelihood(model.likelihood, model))
+
+
+class Manhattan(RBFKernel):
+    def covar_dist(self, x1, x2, **_):
+        return torch.cdist(x1, x2, p=1)
+
+
+class Doubled(RBFKernel):
+    def __call__(self, *args, **kwargs):
+        return 2 * super().__call__(*args, **kwargs)
+
+
+@pytest.mark.parametrize("kind", [Manhattan, Doubled])
+def test_a_subclass_that_changes_the_formula_is_refused(kind):
+    with pytest.raises(ValueError, match=kind.__name__):
+        DerivativeGP(X, Y, grad=G, covar_module=kind())
+
+
+class TestDerivativeKernel(unittest.TestCase, BaseKernelTestCase):
+    def create_kernel_no_ard(self, active_dims=None, **options):
+        operators = [Partial(), *gradient(2)]
+        return DerivativeKernel(RBFKernel(**options), operators, active_dims=active_dims)
+
+    def create_kernel_ard(self, num_dims, **options):
+        return self.create_kernel_no_ard(ard_num_dims=num_dims, **options)
+
+
+def test_a_batch_of_constant_kernels():
+    constant = ConstantKernel(batch_shape=torch.Size([2])).double()
+    constant.constant = tensor([2, 3])
+    values = tensor([1, 0]).repeat(4)
+    expected = tensor([2, 3])[:, None, None] * values.outer(values)
+    close(DerivativeKernel(constant, [Partial(), Partial(0)])(TEST).to_dense(), expected)
+
+
+@pytest.mark.parametrize("make", [well_conditioned, lambda: fitted("full", X, Y, grad=G)])
+def test_joint_samples_at_repeated_points_have_the_right_gradient(make):
+    model, operators = make(), [Partial(), *gradient(2)]
+
+    def slopes(points, copies):
+        points = points.clone().requires_grad_()
+        posterior = model.posterior(torch.cat([points, points[:copies]]), operators=operators)
+        base = normal(8, 6, 3)[:, : 4 + copies]
+        samples = posterior.rsample_from_base_samples(torch.Size([8]), base)
+        return torch.autograd.grad(
+            samples[:, [0, 1, -2, -1] if copies else [0, 1, 0, 1]].sum(), points
+        )[0]
+
+    expected = slopes(TEST, 0)
+    close(slopes(TEST, 2), expected, atol=1e-3 * float(expected.abs().max()))
+
+
+UNTOUCHED = """
+import multiprocessing, threading, torch
+from concurrent.futures import ThreadPoolExecutor
+from threadpoolctl import threadpool_info, threadpool_limits
+from gpytorch_degp import DerivativeGP, fit
+
+def work(n):
+    x = torch.linspace(0, 3, n).double()
+    fit(DerivativeGP(x, x.sin(), grad=x.cos()))
+
+threadpool_limits(2, "blas")
+before = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
+with ThreadPoolExecutor(2) as pool:
+    list(pool.map(work, [3, 9]))
+assert before == [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
+assert threading.active_count() == 1
+multiprocessing.set_start_method("spawn")
+"""
+
+
+def test_fits_in_threads_leave_the_process_as_it_was():
+    subprocess.run([sys.executable, "-c", UNTOUCHED], check=True)
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize("stream", [None, io.StringIO(), Terminal()])
+def test_the_bar_only_shows_in_a_terminal(stream, monkeypatch):
+    monkeypatch.setattr(process, "PROGRESS_DELAY", 0)
+    monkeypatch.setattr(sys, "stderr", stream)
+    fit(DerivativeGP(X[:4], Y[:4], warp=None), consider=())
+    assert bool(stream and stream.getvalue()) == isinstance(stream, Terminal)
+
+
+# The checks are of the interface, and fit some hundred times, so the search is kept short.
+@parametrize_with_checks([DerivativeGPRegressor(warp=None, output_warp=None, consider=())])
+def test_the_estimator_checks(estimator, check):
+    check(estimator)
+
+
+def test_cross_validation_slices_the_gradients():
+    frame, slopes = (pd.DataFrame(a.numpy(), columns=["a", "b"]) for a in (X, G))
+    scores = [
+        cross_val_score(DerivativeGPRegressor(), frame, Y.numpy(), cv=2, params=params).min()
+        for params in ({"grad": slopes[["b", "a"]]}, {})
+    ]
+    assert scores[0] > 0.999 > scores[1]
+
+
+@pytest.mark.parametrize("scaler", [StandardScaler, MinMaxScaler])
+def test_raw_gradients_after_a_scaler_are_caught(scaler):
+    pipeline = make_pipeline(scaler(), DerivativeGPRegressor())
+    with pytest.raises(ValueError, match=f"output of a {scaler.__name__}.*Pipeline"):
+        pipeline.fit(10 * X.numpy(), Y.numpy(), derivativegpregressor__grad=G.numpy() / 10)
+
+
+def test_gradients_that_were_scaled_too_are_taken():
+    scaler = StandardScaler().fit(X.numpy())
+    with warnings.catch_warnings(action="error"):
+        regressor = DerivativeGPRegressor().fit(scaler.transform(X), Y, G.numpy() * scaler.scale_)
+    mean, std = regressor.predict(scaler.transform(X[:3]), return_std=True)
+    np.testing.assert_allclose([mean, std], [Y[:3], np.zeros(3)], atol=1e-3)
