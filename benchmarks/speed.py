@@ -79,7 +79,7 @@ def lapack_seconds(size: int) -> float:
 
 def report(work: str, ours: float, reference: str, theirs: float) -> None:
     print(
-        f"| {work} | {1e3 * ours:.1f} | {reference} | {1e3 * theirs:.1f} | {ours / theirs:.3g} |",
+        f"| {work} | {1e3 * ours:.2f} | {reference} | {1e3 * theirs:.2f} | {ours / theirs:.3g} |",
         flush=True,
     )
 
@@ -169,7 +169,22 @@ def refits(device: str) -> None:
         report(f"Refit, {name} with {n} points", ours, "`SingleTaskGP`", theirs)
 
 
-PARTS = {part.__name__: part for part in (steps, morris, refits, knowledge_gradient, prediction)}
+def one_point(device: str) -> None:
+    for name, n in ("Branin", 20), ("Borehole", 16), ("Hartmann-6", 30):
+        X, y, G = FUNCTIONS[name].sample(n, 0, device)
+        model, peer = DerivativeGP(X, y, grad=G), SingleTaskGP(X, y[:, None])
+        fit(model, progress=False)
+        point, operators = X.mean(0, keepdim=True), [Partial(), *gradient(X.shape[1])]
+        ours = seconds(partial(model.predict, point[0].cpu().numpy(), operators), 500)
+        with torch.no_grad():
+            theirs = seconds(lambda peer=peer, point=point: peer.posterior(point).mean, 500)
+        report(f"One value and gradient, {name}", ours, "`SingleTaskGP`'s mean", theirs)
+
+
+PARTS = {
+    part.__name__: part
+    for part in (steps, morris, refits, one_point, knowledge_gradient, prediction)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

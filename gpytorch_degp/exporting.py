@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from .models.base import DerivativeModel
@@ -11,16 +12,17 @@ from .rows import Rows
 class FrozenMean(torch.nn.Module):
     """What `export` returns."""
 
-    def __init__(self, graph: torch.nn.Module) -> None:
+    def __init__(self, traced: GraphModule) -> None:
         super().__init__()
-        for name, parameter in list(graph.named_parameters()):
-            delattr(graph, name)
-            graph.register_buffer(name, parameter.detach())
-        self.graph = graph
+        for name in {node.target for node in traced.graph.find_nodes(op="get_attr")}:
+            constant = getattr(traced, name).detach().clone()
+            delattr(traced, name)
+            traced.register_buffer(name, constant)
+        self.traced = traced
 
     def forward(self, X: Tensor) -> Tensor:
         """The mean at `X`, `(n, d)` → `(n,)`, in the user's units and in float64."""
-        return self.graph(X.double().contiguous())
+        return self.traced(X.double().contiguous())
 
 
 @torch.inference_mode(False)

@@ -1,4 +1,4 @@
-"""Worked examples, against the figures of JetGP, lsqfitgp and OpenTURNS."""
+"""Worked examples, within 15% of the figures of JetGP, lsqfitgp and OpenTURNS."""
 
 import math
 
@@ -25,7 +25,7 @@ SLACK = 1.15
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_default_settings_reach_the_figure_and_match_the_data(name):
+def test_default_settings_are_within_15_percent_of_the_figure_and_match_the_data(name):
     case = CASES[name]
     model = case.model()
     assert quiet_fit(model).noise == {}

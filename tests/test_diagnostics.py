@@ -57,6 +57,16 @@ def test_an_ensemble_leaves_each_point_out_of_its_own_submodel():
         close(result.mean[own], expected.mean[own], atol=1e-7)
 
 
+def test_the_gradient_check_accuses_nothing_where_the_values_say_little():
+    def f(X):
+        w = torch.linspace(1, 0.2, 18).double()
+        return ((2 * X - 1) @ w) ** 2 + torch.sin(3 * (2 * X[:, 0] - 1) * (2 * X[:, 1] - 1))
+
+    X, y, G = sample(40, 18, f=f)
+    check = check_gradients(DerivativeGP(X, y, grad=G))
+    assert not check.problems and "Cannot tell" in repr(check)
+
+
 X, Y, G = sample(40, 3)
 
 

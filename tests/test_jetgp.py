@@ -124,3 +124,18 @@ def test_kernel_names(name, kind, kernel_type, count):
 def test_errors(changes, message):
     with pytest.raises(ValueError, match=message):
         from_jetgp(**{"x_train": X, "y_train": [Y, *G.mT], "der_indices": FIRST, **changes})
+
+
+def test_noise_order_and_matern_are_taken_as_jetgp_takes_them():
+    x = np.linspace(0, 3, 4)[:, None]
+    data = x, [np.sin(x), np.cos(x[:2])], [[[[1, 1]]]], [[0, 1]]
+    sigma = np.array([0.1, 0.2, 0.3, 0.4, 0.5, 0.6])
+    model = from_jetgp(*data, n_order=1, n_bases=1, sigma_data=sigma, kernel="Matern")
+    variances = [model.data.variances[model.data.orders == order] for order in (0, 1)]
+    close(torch.cat(variances), sigma**2)
+    close(from_jetgp(*data, sigma_data=0.1).data.variances, [0.01] * 6)
+    assert model.covar_module.base_kernel.nu == 1.5
+    with pytest.raises(ValueError, match="sigma_data has 4 entries; expected 1 or 6"):
+        from_jetgp(*data, sigma_data=sigma[:4])
+    with pytest.raises(ValueError, match="n_order is 0"):
+        from_jetgp(*data, n_order=0)

@@ -8,7 +8,7 @@ from gpytorch.kernels import Kernel
 from linear_operator import to_dense
 from torch import Tensor
 
-from ..calculus import directional
+from ..calculus import directional, elementwise_derivatives
 from ..rows import Rows, Slot
 from .covariance import Covariance, Pairing
 from .radial import Radial, profile_derivatives
@@ -43,7 +43,10 @@ class Formula(Covariance):
         def right_applied(x1: Tensor) -> Tensor:
             return directional(lambda x2: self.formula(x1, x2), right(tables[1]), placed(b, right))
 
-        flat = directional(right_applied, left(tables[0]), placed(a, left))
+        if a.slots:
+            flat = directional(right_applied, left(tables[0]), placed(a, left))
+        else:  # a mean's case: forward mode cannot be exported for an open number of points
+            flat = _in_reverse(self.formula, left(tables[0]), right(tables[1]), placed(b, right))
         if pairing is Pairing.DIAGONAL:
             return factor * pairing.left(flat.unflatten(-1, a.shape))
         return factor * flat.movedim(0, -2).reshape(*batch, *a.shape, *b.shape)
@@ -114,6 +117,19 @@ class ValuesOnly(Covariance):
                 f"{type(self.kernel).__name__} cannot be differentiated safely. "
                 "Write it as a subclass of RadialKernel or SmoothKernel."
             )
+
+
+def _in_reverse(
+    formula: Callable[[Tensor, Tensor], Tensor], x1: Tensor, x2: Tensor, slots: list[Slot]
+) -> Tensor:
+    """`slots` applied to x2. Each pair steps along the ray on its own, so one pass serves all."""
+    if not slots:
+        return formula(x1, x2)
+    (ray, idle), start = slots[0], torch.zeros_like(x1[..., 0] + x2[..., 0])
+    value, slope = elementwise_derivatives(
+        lambda step: _in_reverse(formula, x1, x2 + step[..., None] * ray, slots[1:]), start, 1
+    )
+    return slope if idle is None else slope + idle * value
 
 
 def _not_smooth(name: str, order: int) -> ValueError:

@@ -93,6 +93,19 @@ def test_calibration_widens_intervals_and_keeps_the_mean():
     assert ((mean - truth).abs() < 1.96 * std).double().mean() > 0.85
 
 
+def test_intervals_are_neither_too_narrow_nor_too_wide():
+    def hill(X):
+        return 1 / (1 + 8 * (X - 0.4).square().sum(-1)) + (X[:, 0] * X[:, 1] - 0.2).abs()
+
+    test, truth, _ = sample(500, 3, 9, hill)
+    scores = []
+    for points, values, slopes in (sample(15, 3, seed, hill) for seed in range(4)):
+        mean, std = moments(fitted("full", points, values, grad=slopes), test)[..., 0]
+        scores.append(((mean - truth) / std).abs())
+    covered = [float((torch.cat(scores) < z).double().mean()) for z in (0.674, 1.96)]
+    assert 0.45 < covered[0] < 0.8 and 0.88 < covered[1] < 0.99  # nominally 50% and 95%
+
+
 @KINDS
 def test_forces_passed_as_gradients_stop_the_fit(kind):
     model = build(kind, X, Y, grad=-G)

@@ -22,8 +22,8 @@ def squash(X):
 
 def with_terms(form, output_warp="auto", **options):
     X, y, G = sample(9, 3)
-    G[2, 1] = y[4] = G[4] = torch.nan
-    rays = [Observed(Directional(normal(2, 3)), 3 * X[:2] + 1, [0.1, 0.2])]
+    G[2:4, 1] = y[4] = G[4] = torch.nan
+    rays = [Observed(Directional(normal(2, 3)), 3 * X[2:4] + 1, [0.1, 0.2])]
     model = DerivativeGP(
         3 * X + 1, y + 3, grad=G, derivatives=rays, output_warp=output_warp, **options
     )
