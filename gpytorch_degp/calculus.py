@@ -22,7 +22,8 @@ def elementwise_derivatives(fn: Function, x: Tensor, order: int) -> list[Tensor]
     def up_to(order: int, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         if order == 0:
             return fn(x), []
-        last, pull_back, lower = torch.func.vjp(partial(up_to, order - 1), x, has_aux=True)
+        found: tuple = torch.func.vjp(partial(up_to, order - 1), x, has_aux=True)
+        last, pull_back, lower = found
         return pull_back(torch.ones_like(last))[0], [*lower, last]
 
     last, lower = up_to(order, x)

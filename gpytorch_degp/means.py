@@ -62,7 +62,7 @@ def mean_of(mean: torch.nn.Module, rows: Rows) -> Tensor:
 def _as_function(mean: torch.nn.Module) -> Function:
     """`(..., P, d)` → `(..., P, 1)`."""
     if isinstance(mean, Model):
-        return on_flat_points(lambda X: mean.posterior(X).mean)
+        return on_flat_points(lambda X: mean.posterior(X).mean)  # type: ignore[attr-defined]
     return (lambda X: mean(X)[..., None]) if isinstance(mean, Mean) else on_flat_points(mean)
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from gpytorch.kernels import PeriodicKernel, RBFKernel, RQKernel
 
 from gpytorch_degp import (
@@ -100,7 +101,8 @@ def test_a_submodel_with_no_derivatives_takes_the_other_points():
 @pytest.mark.parametrize(("kernel_type", "count"), [("anisotropic", 2), ("isotropic", 1)])
 def test_kernel_names(name, kind, kernel_type, count):
     X, y, G = sample(12, 2)
-    model = from_jetgp(X, [y, *G.mT], FIRST, kernel=name, kernel_type=kernel_type, warp=None)
+    options = {"kernel": name, "kernel_type": kernel_type, "smoothness_parameter": 2}
+    model = from_jetgp(X, [y, *G.mT], FIRST, warp=None, **options)
     quiet_fit(model)
     kernel = model.covar_module.base_kernel
     assert type(kernel) is kind and kernel.lengthscale.numel() == count

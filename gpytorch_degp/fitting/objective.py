@@ -15,13 +15,15 @@ from torch.nn import Module
 
 from ..models.hyperpriors import own_penalty, registered_penalty
 from ..models.inference import Inference
+from ..solvers.cholesky import NUGGET
 from .coordinates import Coordinates
 from .problem import Fit, Parameters, Problem
 from .warping import sharpness_penalty
 
-# Of the kernel, relative to the data's. The least is reached if the mean fits exactly. Past the
-# greatest, the nugget would be noise, and a model called exact would miss its own data.
-VARIANCE_RANGE = (1e-24, 4e4)
+# Of the kernel, relative to the data's; the least is reached if the mean fits exactly. The nugget
+# grows with it, and acts as noise. That is 6e-5 of the spread at the usual ceiling, and 1e-3 at the
+# highest, which is only for fits whose own errors are far larger.
+LEAST_VARIANCE, USUAL_CEILING, HIGHEST_CEILING = 1e-24, 4e4, 1e7
 
 
 class _Point(NamedTuple):
@@ -37,12 +39,17 @@ class Objective:
     optima. Each evaluation takes them, so that the optimiser need not follow the narrow ridges
     they make. Noise levels are then measured against the output scale.
 
+    Args:
+        nugget_noise: How much noise the nugget may add, as a share of the values' spread.
+
     Attributes:
         theta: The starts' coordinates, `(b, p)`.
         best: The lowest loss that each has reached, and where.
     """
 
-    def __init__(self, problem: Problem, inference: Inference, starts: list[Fit]) -> None:
+    def __init__(
+        self, problem: Problem, inference: Inference, starts: list[Fit], nugget_noise: float = 0.0
+    ) -> None:
         self.problem, self.inference, self.starts = problem, inference, starts
         model, structure, data = problem.model, starts[0].structure, inference.data
         self.view = problem.view(structure.trust)
@@ -52,6 +59,8 @@ class Objective:
         self._warp = [problem.name(parameter) for parameter in warps]
         self._level = problem.name(model.likelihood.log_level)
         self._held = self._closed_forms()
+        wanted = [nugget_noise**2 / NUGGET, *(self._variance(s.parameters) for s in starts)]
+        self._ceiling = min(max(USUAL_CEILING, *wanted), HIGHEST_CEILING)
 
         noisy = self._active.any(0).nonzero()[:, 0].tolist()
         self.coordinates = Coordinates(problem, starts[0], set(self._held), noisy)
@@ -145,12 +154,16 @@ class Objective:
         limits = self.prior.kernel.raw_outputscale_constraint
         return limits.inverse_transform(variance * self.view.relative_size[0] ** 2)
 
+    def _variance(self, parameters: Parameters) -> float:
+        """The inverse of `_raw_scale`; 1 unless the output scale is solved for."""
+        if not self._scale:
+            return 1.0
+        scale = self.prior.kernel.raw_outputscale_constraint.transform(parameters[self._scale])
+        return float(scale / self.view.relative_size[0] ** 2)
+
     def _relative(self, parameters: Parameters) -> Parameters:
         """With the noise measured against the output scale, if that is solved for."""
-        if not self._scale:
-            return parameters
-        scale = self.prior.kernel.raw_outputscale_constraint.transform(parameters[self._scale])
-        offset = (scale.sqrt() / self.view.relative_size[0]).log()
+        offset = math.log(max(self._variance(parameters), LEAST_VARIANCE)) / 2
         return parameters | {self._level: parameters[self._level] - offset}
 
     def _mean_and_basis(self) -> tuple[Tensor, Tensor]:
@@ -203,7 +216,7 @@ class Objective:
         misfit, coefficients = evidence.least_squares()
         variance = torch.ones_like(misfit)
         if self._scale:
-            variance = (misfit.detach() / evidence.count).clamp(*VARIANCE_RANGE)
+            variance = (misfit.detach() / evidence.count).clamp(LEAST_VARIANCE, self._ceiling)
         loss = (evidence.logdet + evidence.count * variance.log() + misfit / variance) / 2
         for i, rows in enumerate(self._sources):
             slopes = slopes * (1 - rows * coefficients[..., i, None])

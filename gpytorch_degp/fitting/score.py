@@ -57,7 +57,7 @@ class Candidate:
         if self.view.data.max_order == 0 < self.problem.data.max_order:
             # Useless derivatives suggest ripples, and then exact values are the bolder claim.
             noise = DISTRUST_PRICE * (0 not in structure.noisy)
-        unheeded = self.drowns_derivatives or (not form.rough and self._predicts_no_derivative())
+        unheeded = self.drowns_derivatives or self._wastes_derivatives()
         return (
             FEATURE_PRICE * (sum(features) - structure.tied)
             + noise
@@ -157,15 +157,16 @@ class Candidate:
             return data.orders, self.problem.using(self.fit, shares)
         return data.orders, torch.ones_like(data.values)
 
-    def _predicts_no_derivative(self) -> bool:
-        """Then they have only shortened the lengthscales, and have not earned their trust.
+    def _wastes_derivatives(self) -> bool:
+        """Derivatives that no other point predicts are ripples, for which a short scale is needed.
 
-        On a grid they may be all that shows of a wave between the nodes.
+        On a grid it is the other way round: they may be all that shows of a wave between the nodes.
         """
         data, errors = self.problem.data, self._errors[0]
         rows = (data.orders > 0) & errors.isfinite()
         given = (data.values / self.problem.lengths)[rows]
-        return not self.problem.grid_step and bool(errors[rows].norm() > NO_SKILL * given.norm())
+        unpredicted = bool(errors[rows].norm() > NO_SKILL * given.norm())
+        return unpredicted and self.structure.form.rough == bool(self.problem.grid_step)
 
     def _has_slack(self) -> bool:
         def has_idle_short_scale(prior: Prior) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ..models.trust import Source, Trust
 from .candidates import FORMS, PRUNING, TERMS, noisier
 from .problem import Fit, Parameters, Problem
-from .score import NOISE_PRICE, Candidate, winner
+from .score import NEGLIGIBLE, NOISE_PRICE, Candidate, winner
 from .starts import QUIET, exact, first_starts, optional_noise, with_noise
 from .suspects import (
     confirmed,
@@ -21,7 +21,7 @@ from .training import BRISK, finished, is_scouted, screened, trained
 PASSES = 2  # through the forms, since one may only pay once another is there
 MAX_FAULTS = 3  # kinds of fault that are looked for, one after the other
 # Held-out errors, as shares of the values' spread. An exact fit this `ACCURATE` can hide no gross
-# fault. A user's kernel may simply lack f's form, so the data is not doubted while it is `PASSABLE`.
+# fault. A user's kernel may simply lack f's form, so no data is doubted while it is `PASSABLE`.
 ACCURATE, PASSABLE = 0.03, 0.2
 
 Family = list[Candidate]
@@ -180,7 +180,10 @@ class Search:
     def _finished(self, best: Candidate) -> Candidate:
         """Trained on its own likelihood, which can also reveal noise too faint for a cheap one."""
         problem = self.problem
-        best = self._leading(Candidate(problem, finished(problem, best.fit)))
+        nugget_noise = NEGLIGIBLE * best.error if best.error > 0 else 0.0
+        further = Candidate(problem, finished(problem, best.fit, nugget_noise=nugget_noise))
+        overfitted = problem.chooses_kernel and further.trails_clearly(best)
+        best = self._leading(best if overfitted and not is_scouted(problem, best.fit) else further)
         orders = set(optional_noise(problem, best.structure.trust)) - set(best.structure.noisy)
         if orders and is_scouted(problem, best.fit):
             levels = [dict.fromkeys(orders, level) for level in (10 * QUIET, QUIET, QUIET / 10)]

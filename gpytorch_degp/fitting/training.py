@@ -46,13 +46,15 @@ def trained(problem: Problem, starts: list[Fit], rival: Fit | None = None) -> li
     return fits
 
 
-def finished(problem: Problem, start: Fit, patience: Patience | None = None) -> Fit:
+def finished(
+    problem: Problem, start: Fit, patience: Patience | None = None, nugget_noise: float = 0.0
+) -> Fit:
     """`start` trained on the model's own likelihood, preconditioned by the cheap one."""
-    (objective,) = _objectives(problem, [start], scouting=False)
+    objective = Objective(problem, _training(problem, start, False), [start], nugget_noise)
     problem.progress.best = objective.leader
     rows, curvature = len(objective.inference.data), None
     if rows > CHEAP_ROWS and is_scouted(problem, start):
-        (scout,) = _objectives(problem, [start], scouting=True)
+        scout = Objective(problem, _training(problem, start, True), [start], nugget_noise)
         if len(scout.coordinates) == len(objective.coordinates) <= MAX_CURVATURE:
             curvature = curvature_of(scout) * rows / len(scout.inference.data)
     patience = patience or (THOROUGH if rows <= CHEAP_ROWS else BRISK)

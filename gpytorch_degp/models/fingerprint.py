@@ -24,8 +24,8 @@ def fingerprint(model: Any) -> list[Any]:
     if not (own.has_default_kernel and is_constant(own.mean_module)):
         tensors += [v for module in modules for v in vars(module).values() if isinstance(v, Tensor)]
         tensors += _behaviour(own)
-    tensors = [tensor for tensor in tensors if tensor is not None]
-    return [*found, *modules[1:], *(tensor.numpy(force=True).tobytes() for tensor in tensors)]
+    values = [tensor.numpy(force=True).tobytes() for tensor in tensors if tensor is not None]
+    return [*found, *modules[1:], *values]
 
 
 def _behaviour(model: Any) -> list[Tensor]:

@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+import gpytorch
 import torch
 from torch import Tensor
 
@@ -85,13 +86,20 @@ def modules_of(contents: Contents, own: list[Any]) -> list[Any]:
         return [recipe and built(recipe, own) for recipe in recipes]
 
 
+def prior_owners(model: DerivativeGP) -> list[gpytorch.Module]:
+    """The modules on which a user may register priors that no recipe holds."""
+    return [model, model.likelihood]
+
+
 def groups_of(ensemble: MultiSubmodel) -> dict[str, Any]:
     """The group of each distinct point, in sorted order, and the number of groups."""
     return {"labels": ensemble.partition.labels.cpu(), "count": ensemble.partition.count}
 
 
 def _table(X: Tensor, values: Tensor, variances: Tensor, operators: list[dict[str, list]]) -> Table:
-    listed = [Directional(*o["rays"]) if "rays" in o else Partial(*o["axes"]) for o in operators]
+    listed: list[Operator] = [
+        Directional(*o["rays"]) if "rays" in o else Partial(*o["axes"]) for o in operators
+    ]
     return Table(X, listed, values, variances)
 
 

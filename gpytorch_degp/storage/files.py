@@ -12,7 +12,16 @@ from typing import Any
 import torch
 
 from ..models import DerivativeGP, MultiSubmodel
-from .contents import FORMAT, VERSION, Contents, contents_of, groups_of, model_from, modules_of
+from .contents import (
+    FORMAT,
+    VERSION,
+    Contents,
+    contents_of,
+    groups_of,
+    model_from,
+    modules_of,
+    prior_owners,
+)
 from .recipes import own_parts
 
 Model = DerivativeGP | MultiSubmodel
@@ -29,9 +38,7 @@ def save(model: Model, path: str | os.PathLike) -> None:
             f"model is a {type(model).__name__}; expected DerivativeGP or MultiSubmodel."
         )
     full = model.model if isinstance(model, MultiSubmodel) else model
-    if priors := [
-        name for owner in (*model.whole_models, full.likelihood) for name in owner._priors
-    ]:
+    if priors := [name for owner in prior_owners(full) for name in owner._priors]:
         message = f"The priors {priors} are code, and are not saved. Register them again to refit."
         warnings.warn(message, stacklevel=2)
     contents = contents_of(full, [])

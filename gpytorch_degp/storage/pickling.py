@@ -4,7 +4,7 @@ import copyreg
 from typing import Any
 
 from ..models import DerivativeGP, MultiSubmodel
-from .contents import VERSION, contents_of, groups_of, model_from, modules_of
+from .contents import VERSION, contents_of, groups_of, model_from, modules_of, prior_owners
 
 
 def unpickled(kind: str, parts: dict[str, Any]) -> DerivativeGP | MultiSubmodel:
@@ -14,7 +14,7 @@ def unpickled(kind: str, parts: dict[str, Any]) -> DerivativeGP | MultiSubmodel:
     if (version := (contents := parts["contents"])["version"]) > VERSION:
         raise ValueError(f"The pickle has format {version}, from a newer release; upgrade.")
     model = model_from(contents, *modules_of(contents, parts["own"]))
-    for owner, priors in zip((model, model.likelihood), parts["priors"], strict=True):
+    for owner, priors in zip(prior_owners(model), parts["priors"], strict=True):
         for name, registered in priors.items():
             owner.register_prior(name, *registered)
     return model.to(parts["device"])
@@ -22,7 +22,7 @@ def unpickled(kind: str, parts: dict[str, Any]) -> DerivativeGP | MultiSubmodel:
 
 def _reduce_model(model: DerivativeGP) -> tuple:
     own: list[Any] = []
-    priors = [dict(owner._priors) for owner in (model, model.likelihood)]
+    priors = [dict(owner._priors) for owner in prior_owners(model)]
     parts = {"contents": contents_of(model, own), "own": own, "priors": priors}
     return unpickled, ("DerivativeGP", parts | {"device": str(model.train_X.device)})
 

@@ -86,7 +86,7 @@ def test_files_and_pickles_of_format_1_still_load(name):
 
 def test_own_code_is_asked_for_by_name(tmp_path):
     save(made("radial"), path := tmp_path / "model")
-    with pytest.raises(ValueError, match="code of your own, Cauchy.*Pass covar_module="):
+    with pytest.raises(ValueError, match=r"code of your own, Cauchy.*Pass covar_module="):
         load(path)
     with pytest.raises(ValueError, match="not like the saved one"):
         load(path, covar_module=RBFKernel())
