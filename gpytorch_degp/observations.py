@@ -42,9 +42,10 @@ class Observed:
         if not isinstance(operator, Operator):
             raise ValueError(f"operator is {operator!r}; expected one Partial or Directional.")
         device = common_device({"X": X, "values": values, "var": var})
-        labels = labels_of(X, one_point=as_tensor(values, "values", device).numel() == 1)
+        points, count = as_tensor(X, "X", device), as_tensor(values, "values", device).numel()
+        labels = labels_of(X, one_point=count == 1 < points.numel())
         values = as_tensor(matched(values, "values", labels), "values", device)
-        points, var = as_tensor(X, "X", device), matched(var, "var", labels)
+        var = matched(var, "var", labels)
         self.operator, self.columns = operator.matched(Labels(labels.rows)), labels.columns
         self.X = as_points(points.reshape(1, -1) if values.numel() == 1 else points, "X")
         check_operator(operator, self.X.shape)

@@ -99,7 +99,14 @@ class Search:
                 last_tried[form] = best = winner([best, *challengers])
                 if not best.structure.trust:
                     self._leading(best)
-        return best
+        # The score is no strict order, so one that lost to an earlier leader may beat the last.
+        rivals = self._tried_with(best.structure.trust)
+        return max([best, *rivals], key=lambda each: each.advantage(best))
+
+    def _tried_with(self, trust: Trust) -> list[Candidate]:
+        """The candidates with that `trust` that could be the result."""
+        usable = (c for c in self.tried if math.isfinite(c.fit.loss) and self.allows(c.fit))
+        return [candidate for candidate in usable if candidate.structure.trust == trust]
 
     def _distrusting(self, plain: Family, best: Candidate) -> Iterator[tuple[Candidate, Family]]:
         """Fits that distrust more than `best` does, each with the family that it grew from.
@@ -146,8 +153,7 @@ class Search:
 
     def _beats_all_trusting(self, challenger: Candidate) -> bool:
         """Comparisons use the rows that both fits keep, so beating the best one is not enough."""
-        trusting = (c for c in self.tried if not c.structure.trust and math.isfinite(c.fit.loss))
-        return all(challenger.advantage(c) > 0 for c in trusting if self.allows(c.fit))
+        return all(challenger.advantage(other) > 0 for other in self._tried_with(Trust()))
 
     def _challenger(self, start: Candidate, family: Family) -> Iterator[tuple[Candidate, Family]]:
         if self.allows((grown := self._grown(start)).fit):

@@ -32,7 +32,7 @@ from .inference import Inference
 from .noise import Noise, RowNoise
 from .outputs import OutputWarp, is_composable
 from .point_mean import point_mean
-from .posterior import Normal, Posterior
+from .posterior import Normal, Posterior, noise_table
 from .predictors import Predictor, conditioned
 from .prior import OptionalWarp, Prior
 from .scaling import Float64, Scaling
@@ -158,7 +158,7 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
         rows, predictor = self._rows(X, operators), self.predictor()
         noise = rows.X.new_zeros(1, 1)
         if isinstance(observation_noise, Tensor):
-            noise = noise + _noise_table(observation_noise, rows)
+            noise = noise + noise_table(observation_noise, rows)
         elif observation_noise:
             noise = rows.unflatten(predictor.noise(rows, stated_too=True)) * predictor.unit**2
         posterior = Posterior(predictor, rows, noise)
@@ -279,17 +279,17 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
 
     def _at_one_point(self, X: ArrayLike, operators: list[Operator] | None) -> NDArray | None:
         """`predict` by a shorter way, for what optimisers ask in a loop; or else `None`."""
-        axes = [getattr(operator, "axes", (0, 0)) for operator in operators or [Partial()]]
-        d = self.data.dim
+        d, wanted = self.data.dim, operators or [Partial()]
+        entries = [sum(o.axes) + o.order for o in wanted if isinstance(o, Partial) and o.order < 2]
+        if len(entries) < len(wanted) or max(entries) > d:  # of the value and then the gradient
+            return None
         if not (type(X) is np.ndarray and X.shape in ((d,), (1, d)) and X.dtype == np.float64):
             if (points := self._points(X)).shape != (1, d):
                 return None
-            X = points.detach().cpu().numpy()
-        if any(len(own) > 1 or max(own, default=0) >= d for own in axes):
-            return None
+            X = points.numpy(force=True)
         if not np.isfinite(X).all() or (mean := point_mean(self.predictor())) is None:
             return None
-        found = mean(X.reshape(d))[[1 + own[0] if own else 0 for own in axes]]
+        found = mean(X.reshape(d))[entries]
         return found if operators is None else found[None]
 
     def _remember(self, predictor: Predictor) -> None:
@@ -323,19 +323,3 @@ def check_marginal(mll: MarginalLogLikelihood) -> None:
     """Refuse a loss of GPyTorch's that is not the one that these models minimise."""
     if type(mll).forward is not ExactMarginalLogLikelihood.forward:
         raise ValueError(f"mll is a {type(mll).__name__}; expected an ExactMarginalLogLikelihood.")
-
-
-def _noise_table(variances: Tensor, rows: Rows) -> Tensor:
-    """`variances`, shaped to broadcast to `(..., n, k)`."""
-    n, k = rows.shape
-    if variances.shape[-1:] == (n,) and n != k:
-        return variances[..., None]
-    if variances.shape[-1:] not in ((), (1,), (k,)) or variances.shape[-2:-1] not in (
-        (),
-        (1,),
-        (n,),
-    ):
-        raise ValueError(
-            f"observation_noise has shape {tuple(variances.shape)}; expected (..., {n}, {k})."
-        )
-    return variances

@@ -79,8 +79,7 @@ class Posterior(GPyTorchPosterior):
     @_lazy
     def mean(self) -> Tensor:  # type: ignore[override]
         predictor, rows = self._predictor, self._rows
-        table = self._table(predictor.mean)
-        table = table if self._tracked else smoothed(predictor, rows, table)
+        table = smoothed(predictor, rows, self._table(predictor.mean))
         return predictor.unit * table + predictor.offset * rows.value_part()
 
     @_lazy
@@ -114,3 +113,19 @@ class Posterior(GPyTorchPosterior):
     def _table(self, fn: Callable[[Rows], Tensor]) -> Tensor:
         flat = self._predictor.in_pieces(fn, self._rows)
         return self._rows.unflatten(flat).expand(*self._batch, *self._rows.shape)
+
+
+def noise_table(variances: Tensor, rows: Rows) -> Tensor:
+    """`variances`, shaped to broadcast to `(..., n, k)`."""
+    n, k = rows.shape
+    if variances.shape[-1:] == (n,) and n != k:
+        return variances[..., None]
+    if variances.shape[-1:] not in ((), (1,), (k,)) or variances.shape[-2:-1] not in (
+        (),
+        (1,),
+        (n,),
+    ):
+        raise ValueError(
+            f"observation_noise has shape {tuple(variances.shape)}; expected (..., {n}, {k})."
+        )
+    return variances

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -91,6 +90,7 @@ class Exact(Predictor):
         self.updates_left = MAX_UPDATES if isinstance(solver, Dense) else 0
         self.trend = FittedTrend(prior, solver)
         self.rounding = self._rounding(self.trend.solved_residual)
+        self._weighted_blocks = self._combined_blocks()
 
     def mean(self, rows: Rows) -> Tensor:
         total = self.trend.mean(rows)
@@ -109,8 +109,7 @@ class Exact(Predictor):
         shape = (*rows.batch_shape, rows.size)
         return [(left.unflatten(0, shape), right.unflatten(0, shape)) for left, right in factors]
 
-    @cached_property
-    def _weighted_blocks(self) -> list[tuple[Rows, Tensor]]:
+    def _combined_blocks(self) -> list[tuple[Rows, Tensor]]:
         """A point's first-order rows add up to one operator, which saves a factor of d."""
         blocks = self.data.blocks
         weights = self.trend.solved_residual.split([block.size for block in blocks])

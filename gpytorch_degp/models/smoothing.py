@@ -29,22 +29,30 @@ def smoothed(predictor: Predictor, rows: Rows, plain: Tensor) -> Tensor:
     """The `plain` mean of `rows`, `(..., n, k)`, without the jitter if they are a few values."""
     X = rows.X
     few = 0 < X.shape[:-1].numel() <= piece_size(len(predictor.data), X.device)
-    if rows.slots or rows.width > 1 or predictor.batch_shape or is_transformed(X) or not few:
+    if (
+        rows.slots
+        or rows.width > 1
+        or predictor.batch_shape
+        or predictor.requires_grad
+        or is_transformed(X)
+        or not few
+    ):
         return plain
     latent = predictor.latent if isinstance(predictor, Unwarped) else predictor
     if not is_jittery(latent):
         return plain
-    line, reach = _from_lattice(latent, X)[..., None], TOLERATED * latent.rounding
+    line, reach = _from_lattice(latent, X.detach())[..., None], TOLERATED * latent.rounding
     line, low, high = (
         part if latent is predictor else predictor.prior.restored(part)
         for part in (line, line - reach, line + reach)
     )
-    return line.where((low <= plain) & (plain <= high), plain)
+    # Derivatives stay the plain mean's, which a straight line would lose.
+    return plain + (line - plain).detach().where((low <= plain) & (plain <= high), 0)
 
 
 def _from_lattice(predictor: Predictor, X: Tensor) -> Tensor:
     scaling = predictor.prior.scaling
-    cells = (scaling.unit_points(X.detach()) / LATTICE).round().flatten(0, -2)
+    cells = (scaling.unit_points(X) / LATTICE).round().flatten(0, -2)
     # Each node once, since the rounding error also depends on a point's place in the batch.
     cells, index = cells.unique(dim=0, return_inverse=True)
     with torch.inference_mode(False), torch.enable_grad():

@@ -143,13 +143,6 @@ def test_fits_where_gradients_are_off(mode):
         assert quiet_fit(model) == expected
 
 
-@pytest.mark.parametrize("progress", [True, False])
-def test_progress_is_shown_only_if_wanted(progress, monkeypatch, capsys):
-    monkeypatch.setattr("gpytorch_degp.fitting.problem.PROGRESS_DELAY", 0)
-    fit(DerivativeGP(X, Y), progress=progress)
-    assert ("losses" in capsys.readouterr().err) == progress
-
-
 def test_a_model_can_be_built_and_fitted_in_inference_mode():
     with torch.inference_mode():
         models = plain(), plain(covar_module=ScaleKernel(RBFKernel()))

@@ -136,12 +136,20 @@ class Terminal(io.StringIO):
         return True
 
 
-@pytest.mark.parametrize("stream", [None, io.StringIO(), Terminal()])
-def test_the_bar_only_shows_in_a_terminal(stream, monkeypatch):
+@pytest.mark.parametrize(
+    ("stream", "wanted", "shown"),
+    [
+        (None, True, False),
+        (io.StringIO(), True, False),
+        (Terminal(), True, True),
+        (Terminal(), False, False),
+    ],
+)
+def test_the_bar_only_shows_in_a_terminal_and_if_wanted(stream, wanted, shown, monkeypatch):
     monkeypatch.setattr(process, "PROGRESS_DELAY", 0)
     monkeypatch.setattr(sys, "stderr", stream)
-    fit(DerivativeGP(X[:4], Y[:4], warp=None), consider=())
-    assert bool(stream and stream.getvalue()) == isinstance(stream, Terminal)
+    fit(DerivativeGP(X[:4], Y[:4], warp=None), consider=(), progress=wanted)
+    assert bool(stream and "losses" in stream.getvalue()) == shown
 
 
 # The checks are of the interface, and fit some hundred times, so the search is kept short.
