@@ -1,6 +1,8 @@
 """Hold-out error on real simulation data, in raw units. The docs say where to get the files."""
 
 import argparse
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +10,7 @@ import torch
 from gpytorch.kernels import RBFKernel, ScaleKernel
 from torch import Tensor
 
-from gpytorch_degp import DerivativeGP, MultiSubmodel, WarpedKernel, fit, gradient
+from gpytorch_degp import DerivativeGP, MultiSubmodel, WarpedKernel, check_gradients, fit, gradient
 
 from .functions import errors
 
@@ -16,6 +18,7 @@ SETS = {  # the file, and which of its outputs
     "NACA 0012 drag": ("naca0012", 1),
     "ONERA M6 drag": ("onera_m6", 1),
     "MHD velocity": ("mhd_generator", 0),
+    "MHD field": ("mhd_generator", 1),
     "Solar cell": ("solar_cell", None),
 }
 MODELS = {
@@ -61,19 +64,36 @@ def ethanol(folder: Path) -> None:
         model = DerivativeGP(X[train][:100], y[train][:100], grad=G[train][:100], **options)
         fit(model, progress=False)
         error = model.posterior(X[~train][:200], operators=gradient(27)).mean - G[~train][:200]
-        print(f"Ethanol, {name}: force RMSE {error.square().mean().sqrt():.2f} kcal/mol/Å")
+        print(
+            f"Ethanol, {name}: force RMSE {error.square().mean().sqrt():.2f} kcal/mol/Å", flush=True
+        )
 
+
+def table(folder: Path, models: list[str]) -> None:
+    print("| Data | Model | RMSE/std, split 0 | Coverage | Mean of 5 splits | Coverage |")
+    for model, (name, source) in product(models, SETS.items()):
+        results = np.array([hold_out(load(folder, *source), model, seed) for seed in range(5)])
+        cells = (f"{error:.3g} | {covered:.0%}" for error, covered in (results[0], results.mean(0)))
+        print(f"| {name} | {model} | {' | '.join(cells)} |", flush=True)
+
+
+def gradient_checks(folder: Path) -> None:
+    for output, name in enumerate(["lift", "drag"]):
+        X, y, G = split(load(folder, "naca0012", output), 40, 0)[:3]
+        print(f"40 NACA rows, {name}: {check_gradients(DerivativeGP(X, y, grad=G))}", flush=True)
+
+
+PARTS = {
+    "table": partial(table, models=["`DerivativeGP`", "values only"]),
+    "gradient_checks": gradient_checks,
+    "ethanol": ethanol,
+    "groups": partial(table, models=["3 groups"]),
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    print("| Data | Model | RMSE/std, split 0 | Coverage | Mean of 5 splits | Coverage |")
-    for name, source in SETS.items():
-        for model in MODELS:
-            results = np.array([hold_out(load(folder, *source), model, seed) for seed in range(5)])
-            cells = (
-                f"{error:.3g} | {covered:.0%}" for error, covered in (results[0], results.mean(0))
-            )
-            print(f"| {name} | {model} | {' | '.join(cells)} |", flush=True)
-    ethanol(folder)
+    parser.add_argument("parts", nargs="*", default=list(PARTS))
+    arguments = parser.parse_args()
+    for part in arguments.parts:
+        PARTS[part](arguments.folder)
