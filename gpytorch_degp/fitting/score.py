@@ -107,14 +107,14 @@ class Candidate:
         # Derivatives sharpen the comparison, but a bounded vote keeps them from overruling values.
         by_point = on_values + (2 * on_derivatives).tanh()
         doubt = STANDARD_ERRORS * float(by_point.std()) * math.sqrt(len(points))
-        lead = float(by_point.sum()) + self._sequential_lead(other, len(points))
+        lead = float(by_point.sum()) + len(points) * self.sequential_lead(other)
         return lead - extra - math.copysign(doubt, extra) * (extra != 0)
 
     def trails_clearly(self, other: "Candidate") -> bool:
         return self.advantage(other) < -CLEAR_LEAD * len(self.problem.data.points)
 
-    def _sequential_lead(self, other: "Candidate", points: int) -> float:
-        """A bounded vote for the likelihood, which predicts each row from those before it.
+    def sequential_lead(self, other: "Candidate") -> float:
+        """A bounded vote per point for the likelihood, which predicts each row from those before it.
 
         It is far less noisy than leaving points out, but is no fair judge of noise, or of terms
         that were made from the gradients.
@@ -127,7 +127,7 @@ class Candidate:
         if self.fit.trained_on is None or kind(self.fit) != kind(other.fit):
             return 0.0
         gain = other.fit.loss + other.fit.free - self.fit.loss - self.fit.free  # as in AIC
-        return SEQUENTIAL_VOTE * points * math.tanh(2 * gain / points)
+        return SEQUENTIAL_VOTE * math.tanh(2 * gain / len(self.problem.data.points))
 
     @cached_property
     def _errors(self) -> Tensor:

@@ -100,7 +100,8 @@ class Search:
                 if not best.structure.trust:
                     self._leading(best)
         # The score is no strict order, so one that lost to an earlier leader may beat the last.
-        rivals = self._tried_with(best.structure.trust)
+        # That could be a mere circle, unless the likelihood agrees.
+        rivals = [c for c in self._tried_with(best.structure.trust) if c.sequential_lead(best) > 0]
         return max([best, *rivals], key=lambda each: each.advantage(best))
 
     def _tried_with(self, trust: Trust) -> list[Candidate]:
