@@ -183,7 +183,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=list(PARTS))
     parser.add_argument("--functions", nargs="+", default=list(BUDGETS))
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--plot", type=Path, default=Path("docs/images/regret.png"))
+    parser.add_argument("--plot", type=Path, default=Path("regret.png"))
     arguments = parser.parse_args()
     for part in arguments.parts:
         PARTS[part](arguments)

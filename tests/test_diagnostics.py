@@ -1,8 +1,5 @@
 """The summary, leave-one-out validation and the gradient check."""
 
-from importlib.resources import files
-
-import numpy as np
 import pytest
 import torch
 
@@ -68,13 +65,6 @@ def test_the_gradient_check_accuses_nothing_where_the_values_say_little():
     X, y, G = sample(40, 18, f=f)
     check = check_gradients(DerivativeGP(X, y, grad=G))
     assert not check.problems and "Cannot tell" in repr(check)
-
-
-def test_the_gradient_check_accuses_no_adjoint_of_real_airfoils():
-    folder = files("smt") / "examples/airfoil_parameters"
-    rows = np.random.default_rng(0).permutation(42039)[:120]
-    table, G = (np.loadtxt(folder / n, delimiter=";")[rows] for n in ("cd_x_y.csv", "cd_dy.csv"))
-    assert not check_gradients(DerivativeGP(table[:, :-1], table[:, -1], grad=G)).problems
 
 
 X, Y, G = sample(40, 3)

@@ -114,7 +114,7 @@ class Candidate:
         return self.advantage(other) < -CLEAR_LEAD * len(self.problem.data.points)
 
     def sequential_lead(self, other: "Candidate") -> float:
-        """A bounded vote per point for the likelihood, which predicts each row from those before it.
+        """A bounded vote per point for the likelihood, which predicts each row from earlier ones.
 
         It is far less noisy than leaving points out, but is no fair judge of noise, or of terms
         that were made from the gradients.

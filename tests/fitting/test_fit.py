@@ -11,7 +11,7 @@ from botorch.utils.constraints import LogTransformedInterval
 from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
 from gpytorch.priors import LogNormalPrior
 
-from gpytorch_degp import DerivativeGP, DistrustWarning, fit
+from gpytorch_degp import DerivativeGP, DistrustWarning
 from gpytorch_degp.fitting.objective import Objective
 from gpytorch_degp.fitting.problem import opened
 from gpytorch_degp.fitting.starts import with_terms
