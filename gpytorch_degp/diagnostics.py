@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .dataset import Dataset
 from .fitting.calibration import variance_scale
 from .fitting.problem import opened
 from .fitting.score import Candidate
@@ -61,7 +62,7 @@ def check_gradients(model: DerivativeModel) -> GradientCheck:
     """
     data = model.data.subset(MAX_ROWS, MAX_POINTS)
     given, is_value = data.gradients(), data.orders == 0
-    if is_value.sum() < 3 or given.isnan().all():
+    if not is_checkable(data):
         raise ValueError("The gradient check needs three or more values, and first partials.")
     values, variances = torch.full_like(given[:, 0], torch.nan).repeat(2, 1)
     values[data.point[is_value]] = data.values[is_value]
@@ -89,6 +90,11 @@ def check_gradients(model: DerivativeModel) -> GradientCheck:
         elif abs(factor - 1) > TOLERATED:
             problems[axis] = _wrong_factor(factor)
     return GradientCheck(problems, undecided, model.columns)
+
+
+def is_checkable(data: Dataset) -> bool:
+    """Whether `check_gradients` has enough to work with."""
+    return data.valued_points >= 3 and bool((data.axes >= 0).any())
 
 
 def _confirmed(best: Candidate) -> list[int]:

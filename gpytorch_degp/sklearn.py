@@ -11,7 +11,7 @@ from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, Stan
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .arrays import ArrayLike
-from .diagnostics import check_gradients
+from .diagnostics import check_gradients, is_checkable
 from .fitting import fit
 from .labels import labels_of, matched
 from .models import DerivativeGP
@@ -80,7 +80,7 @@ def _scaler_of(X: NDArray) -> str | None:
 
 
 def _check_units(model: DerivativeGP, scaler: str) -> None:
-    if model.data.gradients().isnan().all() or model.data.valued_points < 3:
+    if not is_checkable(model.data):
         return
     check, seems = check_gradients(model), f"X looks like the output of a {scaler}"
     if check.problems:

@@ -52,7 +52,8 @@ def _from_held_out(candidate: Candidate) -> float:
     z̄² is the mean squared standardised held-out error of the values or of the derivatives,
     whichever is larger. The other factors are those of a regression's prediction interval, with p
     estimated coefficients and an estimated variance. The errors are correlated and have long
-    tails, so Student's t gets a third of the usual degrees of freedom.
+    tails, so Student's t gets a third of the usual degrees of freedom. Where warps have nearly as
+    many parameters as there are rows, their `flattery` replaces the two middle factors.
     """
     view, held_out, count = candidate.view, candidate.held_out, candidate.fit.free
     n, is_value = len(view.folds.unique()), view.data.orders == 0
@@ -62,4 +63,7 @@ def _from_held_out(candidate: Candidate) -> float:
     ]
     spare = 1 - count / max(candidate.informing_rows, 1)
     estimation = min(1 + count / n, MAX_FACTOR) / max(spare, 1 / MAX_FACTOR)
+    # However flattered the errors are, the true ones are no larger than the data's own spread.
+    flattery = min(candidate.flattery, 1 / candidate.error if candidate.error > 0 else 1)
+    estimation = max(estimation, flattery**2)
     return max(1.0, *means) * estimation * float(stdtrit((n + 2) / 3, 0.975) / Z_95) ** 2

@@ -89,16 +89,12 @@ class Problem:
             list(self.model.named_parameters(remove_duplicate=False))
         )
         self._names = {id(tensor): name for name, tensor in named}
+        values = {name: value.detach() for name, value in fitted_tensors(self.model).items()}
+        self.initial = Fit(self.model.structure, values)  # the model as it was passed
 
     @property
     def data(self) -> Dataset:
         return self.given.data
-
-    @cached_property
-    def initial(self) -> Fit:
-        """The model as it was passed."""
-        values = {name: value.detach() for name, value in fitted_tensors(self.model).items()}
-        return Fit(self.model.structure, values)
 
     @property
     def learns_noise(self) -> bool:
@@ -143,7 +139,8 @@ class Problem:
     def call(self, work: Callable[[], T], parameters: Parameters, active: Tensor) -> T:
         """`work()`, while the model's modules hold `parameters` and the noise switches `active`."""
         values = {**parameters, self.name(self.model.likelihood.active): active}
-        named = {f"model.{name}": value for name, value in values.items()}
+        own = self.initial.parameters
+        named = {f"model.{name}": v for name, v in values.items() if v is not own.get(name)}
         return torch.func.functional_call(self._caller, named, (work,), tie_weights=self._has_ties)
 
     def using(self, fit: Fit, work: Callable[[Prior], T]) -> T:

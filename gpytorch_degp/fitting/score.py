@@ -1,13 +1,15 @@
 """The one rule of choice: how well a fit predicts held-out points, less a price for complexity."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ..kernels.terms import Form
+from ..kernels.warps import AsinhWarp
+from ..models.description import BENT
 from ..models.prior import Prior
 from ..models.structure import Structure
 from ..solvers.solver import HeldOut
@@ -39,6 +41,7 @@ class Candidate:
 
     problem: Problem
     fit: Fit
+    _advantages: dict["Candidate", float] = field(default_factory=dict)
 
     @property
     def structure(self) -> Structure:
@@ -88,8 +91,28 @@ class Candidate:
         """How many rows decided the hyperparameters, each counted by its share of signal."""
         return float(self._signal_shares[1].sum())
 
+    @cached_property
+    def flattery(self) -> float:
+        """The factor by which warps that have seen the held-out rows make their errors too small.
+
+        It is (N − 1)/(N − p − 1), as in generalised cross-validation. N leaves out the d + 1 rows
+        that go to a plane, which a long lengthscale gives for free, and p the warps that are idle.
+        """
+        structure, model = self.structure, self.problem.model
+        if not (structure.warp or structure.output_warp):
+            return 1.0
+        used, rows = float(self.fit.free), self.informing_rows - self.problem.data.dim - 2
+        if structure.warp and isinstance(warp := model.warp.map, AsinhWarp):
+            used -= 2 * self.problem.using(self.fit, lambda _: float((warp.strength < BENT).sum()))
+        return max(rows / max(rows - used, 1), 1)
+
     def advantage(self, other: "Candidate") -> float:
         """The nats by which this fit is to be preferred, on the rows that both take as they are."""
+        if other not in self._advantages:
+            self._advantages[other] = self._compared(other)
+        return self._advantages[other]
+
+    def _compared(self, other: "Candidate") -> float:
         rows, extra = (self._errors + other._errors).isfinite().all(0), self.price - other.price
         own, others = self.structure.form, other.structure.form
         if (own.subspace, own.bowl) != (others.subspace, others.bowl):
@@ -145,7 +168,7 @@ class Candidate:
 
         def shares(prior: Prior) -> Tensor:
             system = prior.system(data)
-            signal = torch.cat([system.covariance.diagonal(block) for block in data.blocks])
+            signal = system.covariance.variances(data.blocks)
             found = signal / (signal + system.noise)
             if prior.form.rough:
                 weights, ratios = prior.terms.scales()
@@ -171,7 +194,7 @@ class Candidate:
     def _has_slack(self) -> bool:
         def has_idle_short_scale(prior: Prior) -> bool:
             (weights, ratios), data = prior.terms.scales(), self.view.data
-            variances = torch.cat([prior.covariance.diagonal(block) for block in data.blocks])
+            variances = prior.covariance.variances(data.blocks)
             short, slopes = weights[1] / ratios[1] ** 2, data.orders == 1
             ripple = variances[slopes].sum() * short / (short + weights[0])
             given = prior.latent(data)[0][slopes].square().sum()

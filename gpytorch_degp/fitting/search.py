@@ -16,13 +16,14 @@ from .suspects import (
     suspected,
     without_derivatives,
 )
-from .training import BRISK, finished, is_scouted, screened, trained
+from .training import REFIT, finished, is_scouted, screened, trained
 
 PASSES = 2  # through the forms, since one may only pay once another is there
 MAX_FAULTS = 3  # kinds of fault that are looked for, one after the other
 # Held-out errors, as shares of the values' spread. An exact fit this `ACCURATE` can hide no gross
 # fault. A user's kernel may simply lack f's form, so no data is doubted while it is `PASSABLE`.
 ACCURATE, PASSABLE = 0.03, 0.2
+OVERFITTING = 3.0  # the `flattery` at two parameters for three rows; more training only feeds it
 
 Family = list[Candidate]
 """Fits of one form to the same data, which differ in their noise."""
@@ -76,7 +77,7 @@ class Search:
 
     def refitted(self, start: Fit) -> Candidate:
         """The best fit of `start`'s own structure, near its parameters."""
-        return Candidate(self.problem, finished(self.problem, start, BRISK))
+        return Candidate(self.problem, finished(self.problem, start, REFIT))
 
     def _grown(self, best: Candidate) -> Candidate:
         """`best` with the required terms, and then with each form that improves it."""
@@ -187,6 +188,8 @@ class Search:
     def _finished(self, best: Candidate) -> Candidate:
         """Trained on its own likelihood, which can also reveal noise too faint for a cheap one."""
         problem = self.problem
+        if problem.chooses_warp and best.flattery > OVERFITTING:
+            return best
         nugget_noise = NEGLIGIBLE * best.error if best.error > 0 else 0.0
         further = Candidate(problem, finished(problem, best.fit, nugget_noise=nugget_noise))
         overfitted = problem.chooses_kernel and further.trails_clearly(best)

@@ -12,10 +12,12 @@ from ..dataset import Dataset
 from ..models.predictors import Exact
 from ..models.prior import Prior
 from ..models.trust import Outlier, Source, Trust
+from ..solvers.solver import HeldOut
 from ..solvers.span import is_wide
 from .problem import Fit, Problem
 from .score import DROWNING, Candidate
 from .starts import LOUD, QUIET, noise_levels, with_noise
+from .view import View
 
 CHANCE = 1e-3  # that any part of sound data is suspected
 MAX_SHARE = 0.2  # of the points; more outliers than that are noise, or a shape the kernel lacks
@@ -48,11 +50,11 @@ def suspected(problem: Problem, fit: Fit) -> Iterator[Trust]:
     if outliers := _outliers(problem, fit):
         yield replace(trust, outliers=(*trust.outliers, *outliers))
     if len(inputs := _inputs(data)) > 1:
-        held_out = problem.held_out(fit, data.axes)
+        held_out, total = _misfits(problem, fit, data.axes)
         given = problem.using(fit, lambda prior: prior.latent(data)[0])
         weights = held_out.variances.rsqrt()
         yield from _rescaling(trust, data, weights * given, weights * held_out.errors, inputs)
-        if wrong := _wrong_inputs(problem, fit, held_out.misfits):
+        if wrong := _wrong_inputs(problem, fit, held_out, total):
             yield _ignoring(trust, wrong)
 
 
@@ -172,11 +174,15 @@ def _rescaling(
         yield replace(trust, rescaled=tuple(factors.items()))
 
 
-def _standing_out(problem: Problem, fit: Fit, folds: Tensor, misfits: Tensor) -> Tensor:
+def _misfits(problem: Problem, fit: Fit, folds: Tensor) -> tuple[HeldOut, float]:
+    inference = problem.view(fit.structure.trust).inference
+    return problem.using(fit, lambda prior: inference.misfits(prior, folds))
+
+
+def _standing_out(view: View, folds: Tensor, held_out: HeldOut, total: float) -> Tensor:
     """Each fold's mean misfit over that of all other rows, or 0 if chance explains it."""
-    view, rows = problem.view(fit.structure.trust), folds >= 0
-    own, sizes = folds[rows].bincount(misfits[rows].nan_to_num()), folds[rows].bincount()
-    total = problem.using(fit, view.inference.misfit)
+    rows = folds >= 0
+    own, sizes = folds[rows].bincount(held_out.misfits[rows].nan_to_num()), folds[rows].bincount()
     return _f_test(own, sizes, own.new_tensor(total), view.informative.sum())
 
 
@@ -207,8 +213,8 @@ def _outliers(problem: Problem, fit: Fit) -> list[Outlier]:
             break
         keys = torch.column_stack([view.data.point, view.data.orders])
         folds = keys.unique(dim=0, return_inverse=True)[1]
-        misfits = problem.held_out(fit, folds).misfits
-        ratios = _standing_out(problem, fit, folds, misfits)
+        held_out, total = _misfits(problem, fit, folds)
+        misfits, ratios = held_out.misfits, _standing_out(view, folds, held_out, total)
         ratios = ratios.maximum(_standing_out_of_its_order(view.data, folds, misfits))
         worst = (ratios > ratios.max() / 2).nonzero()[:, 0]
         # A bad result makes its point's other orders look bad too, but explains more than they do.
@@ -222,17 +228,17 @@ def _outliers(problem: Problem, fit: Fit) -> list[Outlier]:
     return found[:convincing]
 
 
-def _wrong_inputs(problem: Problem, fit: Fit, misfits: Tensor) -> list[Source]:
+def _wrong_inputs(problem: Problem, fit: Fit, held_out: HeldOut, total: float) -> list[Source]:
     """The input whose derivatives fit worst, then the worst of the rest, and so on."""
     found: list[Source] = []
-    trust, data = fit.structure.trust, problem.view(fit.structure.trust).data
-    while len(found) < MAX_PASSES and len(_inputs(data)) > 1:
-        if not (misfits := _standing_out(problem, fit, data.axes, misfits)).any():
+    trust, view = fit.structure.trust, problem.view(fit.structure.trust)
+    while len(found) < MAX_PASSES and len(_inputs(view.data)) > 1:
+        if found:
+            held_out, total = _misfits(problem, fit, view.data.axes)
+        if not (ratios := _standing_out(view, view.data.axes, held_out, total)).any():
             break
-        found.append(Source(1, int(misfits.argmax())))
+        found.append(Source(1, int(ratios.argmax())))
         fit = fit.having(trust=_ignoring(trust, found))
         if not (view := problem.view(fit.structure.trust)).suits(fit.structure):
             break
-        data = view.data
-        misfits = problem.held_out(fit, data.axes).misfits
     return found

@@ -15,6 +15,7 @@ from .problem import Fit, Problem
 
 # A gain of 0.001 nats per row changes the errors by a tenth of a percent.
 THOROUGH, USUAL, BRISK = Patience(8, 1e-4), Patience(5, 4e-3), Patience(3, 2e-3)
+REFIT = Patience(3, 1e-2)  # the next refit goes on from where this one stops
 MAX_CURVATURE = 150  # parameters, each of which costs one evaluation of the scout
 
 

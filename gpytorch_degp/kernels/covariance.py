@@ -67,6 +67,10 @@ class Covariance(ABC):
         parts = [self.matrix(a, b) for b in blocks]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
+    def variances(self, blocks: Sequence[Rows]) -> Tensor:
+        """`diagonal` of several blocks, end to end."""
+        return torch.cat([self.diagonal(block) for block in blocks], -1)
+
     def diagonal(self, a: Rows, b: Rows | None = None) -> Tensor:
         """The diagonal of cov(a, b), `(..., a.size)`; by default the variances of `a`."""
         return a.flatten(self.block(a, b or a, Pairing.DIAGONAL, 1.0)[..., 0, 0])

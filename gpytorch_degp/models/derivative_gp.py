@@ -24,7 +24,8 @@ from ..solvers.span import is_wide
 from .base import DerivativeModel
 from .hyperpriors import typical_lengthscale
 from .inference import Inference, Iterated
-from .noise import Noise
+from .near_repeats import near_repeat_scatter
+from .noise import Noise, repeat_scatter
 from .outputs import OutputWarp, check_logarithm, logarithm_of
 from .predictors import Predictor, conditioned
 from .prior import OptionalWarp, Prior
@@ -250,7 +251,10 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         model._set_data([values, *self._tables[1:], *tables[1:]], self.solver)
         if self.scaling.logarithmic:
             check_logarithm(model.data, whole=False)
-        noisier = model.likelihood.admit_repeats(model.inference.data, self.scaling.span)
+        noise, data = model.likelihood, model.inference.data
+        noisier = noise.admit(repeat_scatter(data, self.scaling.span, noise.size))
+        if noise.learned:
+            noisier |= noise.admit(near_repeat_scatter(model.prior, data, tables))
         if not noisier and self._cache is not None and self.predictor().updates_left > 0:
             model._remember(_conditioned(self.predictor(), copied(trusted, self.train_X.device)))
         return model

@@ -49,7 +49,13 @@ class Inference:
 
     def misfit(self, prior: Prior) -> float:
         """rᵀK⁻¹r, with every row at its full weight."""
-        return float(self.evidence(prior, prior.vectors(self.data)).least_squares()[0])
+        return self.solver(prior.system(self.data)).misfit(prior.vectors(self.data))
+
+    @torch.no_grad()
+    def misfits(self, prior: Prior, folds: Tensor) -> tuple[HeldOut, float]:
+        """`held_out` and `misfit`, from one factorisation."""
+        solver, vectors = self.solver(prior.system(self.data)), prior.vectors(self.data)
+        return solver.held_out(vectors, folds), solver.misfit(vectors)
 
     def negative_log_likelihood(self, prior: Prior) -> Tensor:
         """Of the values, and of derivatives along rays of unit length in the kernel's inputs."""
@@ -160,9 +166,6 @@ class Grouped(Inference):
 
     def predictor(self, prior: Prior) -> Ensemble:
         return Ensemble(prior, self.solver(prior.system(self.data)))
-
-    def misfit(self, prior: Prior) -> float:
-        return Inference.misfit(replace(self, composite=True), prior)
 
     @property
     def takes_batches(self) -> bool:

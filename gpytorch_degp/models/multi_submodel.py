@@ -122,8 +122,7 @@ class MultiSubmodel(DerivativeModel):
     fantasize = get_fantasy_model = condition_on_observations
 
     def _ensemble(self) -> Ensemble:
-        predictor = self.predictor()
-        ensemble = getattr(predictor, "latent", predictor)
+        ensemble = self.predictor().latent
         assert isinstance(ensemble, Ensemble)
         return ensemble
 

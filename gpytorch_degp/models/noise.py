@@ -40,7 +40,7 @@ class Noise(Float64, _GaussianLikelihoodBase):
         self.register_buffer("size", order_sizes(data, span))
         self.register_buffer("active", torch.zeros_like(self.size, dtype=torch.bool))
         self.log_level = torch.nn.Parameter(torch.full_like(self.size, math.log(0.1)))
-        self.admit_repeats(data, span)
+        self.admit(repeat_scatter(data, span, self.size))
 
     @property
     def levels(self) -> Tensor:
@@ -53,9 +53,8 @@ class Noise(Float64, _GaussianLikelihoodBase):
         return (self.levels * self.size)[:1].square()
 
     @torch.no_grad()
-    def admit_repeats(self, data: Dataset, span: Tensor) -> bool:
-        """Switch noise on wherever repeats differ, at their scatter. Says if any was off."""
-        scatter = repeat_scatter(data, span, self.size)
+    def admit(self, scatter: Tensor) -> bool:
+        """Switch noise on for each order with a `repeat_scatter`. Says if any was off."""
         new = (scatter > 0) & ~self.active
         if new.any() and not self.learned:
             raise ValueError(

@@ -65,8 +65,7 @@ def _draw(model: DerivativeGP, *, sample_shape: torch.Size, **_: Any) -> Posteri
             "Under an output warp, pathwise samples need a value beside each derivative. "
             "Fit the model again, or use posterior(X).rsample()."
         )
-    predictor = model.predictor()
-    exact = getattr(predictor, "latent", predictor)
+    exact = model.predictor().latent
     if not isinstance(exact, Exact):
         exact = model.inference.predictor(exact.prior)
     assert isinstance(exact, Exact)

@@ -18,7 +18,6 @@ from ..rows import Rows
 from .predictors import Exact, Predictor
 from .prior import Prior
 from .smoothing import LATTICE, TOLERATED, is_jittery
-from .unwarped import Unwarped
 
 _KNOWN: WeakKeyDictionary[Predictor, "PointMean | None"] = WeakKeyDictionary()
 
@@ -26,7 +25,7 @@ _KNOWN: WeakKeyDictionary[Predictor, "PointMean | None"] = WeakKeyDictionary()
 def point_mean(predictor: Predictor) -> "PointMean | None":
     """For an exact solve with a scaled RBF, any of its `Terms`, and data of order 1 or less."""
     if predictor not in _KNOWN:
-        exact = predictor.latent if isinstance(predictor, Unwarped) else predictor
+        exact = predictor.latent
         with torch.no_grad():
             usable = isinstance(exact, Exact) and _is_default(exact)
             _KNOWN[predictor] = PointMean(exact) if usable else None  # type: ignore[arg-type]

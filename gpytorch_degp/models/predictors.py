@@ -31,6 +31,11 @@ class Predictor(ABC):
         self.kernel = solver.system.covariance
         self.offset, self.unit = prior.scaling.y_mean, prior.scaling.y_std
 
+    @property
+    def latent(self) -> "Predictor":
+        """The posterior of the kernel's own function, before any output warp is undone."""
+        return self
+
     @abstractmethod
     def mean(self, rows: Rows) -> Tensor:
         """`(..., size)`."""
@@ -64,7 +69,7 @@ class Predictor(ABC):
         """Of a sum of covariances with the data times `weights`, `(..., N)`."""
         if not len(self.data):
             return 0.0
-        sizes = torch.cat([self.kernel.diagonal(block) for block in self.data.blocks]).sqrt()
+        sizes = self.kernel.variances(self.data.blocks).sqrt()
         value = self.kernel.diagonal(Rows(self.data.points)).max().sqrt()
         return float(torch.finfo(sizes.dtype).eps * value * (weights.abs() @ sizes).max())
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from ..arrays import is_transformed
 from ..rows import Rows, piece_size
 from .predictors import Predictor
-from .unwarped import Unwarped
 
 LATTICE = 2.0**-17  # of the range; the curvature that a straight line misses is about its square
 HARMLESS = 1e-12  # of the values' spread; SciPy's steps of 1e-8 make that 1e-4 of a slope
@@ -38,8 +37,7 @@ def smoothed(predictor: Predictor, rows: Rows, plain: Tensor) -> Tensor:
         or not few
     ):
         return plain
-    latent = predictor.latent if isinstance(predictor, Unwarped) else predictor
-    if not is_jittery(latent):
+    if not is_jittery(latent := predictor.latent):
         return plain
     line, reach = _from_lattice(latent, X.detach())[..., None], TOLERATED * latent.rounding
     line, low, high = (

@@ -18,8 +18,12 @@ class Unwarped(Predictor):
 
     def __init__(self, latent: Predictor) -> None:
         super().__init__(latent.prior, latent.solver)
-        self.latent, self.kernel = latent, _Modulated(latent.kernel, self)
+        self._latent, self.kernel = latent, _Modulated(latent.kernel, self)
         self.offset, self.unit = torch.zeros_like(self.offset), torch.ones_like(self.unit)
+
+    @property
+    def latent(self) -> Predictor:
+        return self._latent
 
     def mean(self, rows: Rows) -> Tensor:
         return rows.flatten(self.applied(rows, 0))

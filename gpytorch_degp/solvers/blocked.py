@@ -21,6 +21,11 @@ def factorise_(A: Tensor) -> Tensor:
     return torch.stack(failures).any()
 
 
+def inverse(L: Tensor) -> Tensor:
+    """As `invert_`, but in a copy. For small matrices, torch's own routine has less overhead."""
+    return torch.cholesky_inverse(L) if len(_blocks(L)) <= 2 else invert_(L.clone())
+
+
 def invert_(L: Tensor) -> Tensor:
     """Overwrite L, `(b, N, N)`, with L⁻ᵀL⁻¹.
 

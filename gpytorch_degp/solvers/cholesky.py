@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.linalg import solve_triangular
 
-from .blocked import invert_
+from .blocked import inverse
 
 NUGGET = 1e-13  # relative to the diagonal; a larger one costs accuracy on exact data
 MAX_NUGGET = 1e-3
@@ -108,8 +108,7 @@ class _GaussianTerms(torch.autograd.Function):
         of_B = (of_gram + of_gram.mT) @ alpha
         batch = of_logdet.numel()
         L_flat, left, right = (t.reshape(batch, *t.shape[-2:]) for t in (L, alpha, of_B))
-        inverse = invert_(L_flat.clone()).mT
-        of_K = slope_in_place(inverse, of_logdet.reshape(batch, 1, 1), left, right)
+        of_K = slope_in_place(inverse(L_flat).mT, of_logdet.reshape(batch, 1, 1), left, right)
         of_K = folded(of_K).reshape(L.shape)
         of_noise = of_K.diagonal(dim1=-2, dim2=-1).clone()
         return of_K, of_noise, nugget * of_noise, of_B

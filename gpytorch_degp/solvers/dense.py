@@ -52,6 +52,13 @@ class Dense(Solver):
         white = whiten(B, self._factor)
         return [(white, white)]
 
+    def _inverse_blocks(self, index: Tensor) -> Tensor:
+        start = int(index.min())  # L⁻¹ is triangular, so the earlier rows take no part
+        unit = self._factor.new_zeros(index.numel(), len(self._factor) - start)
+        unit.scatter_(1, index.reshape(-1, 1) - start, 1)
+        white = whiten(unit, self._factor[start:, start:]).unflatten(0, index.shape)
+        return white @ white.mT
+
     @cached_property
     def _factor(self) -> Tensor:
         return _factorised(self.system)[0]

@@ -33,8 +33,7 @@ class Iterative(Solver):
     def __init__(self, system: System) -> None:
         super().__init__(system)
         self.residual = 0.0
-        blocks = system.data.blocks
-        self._prior = torch.cat([system.covariance.diagonal(block) for block in blocks])
+        self._prior = system.covariance.variances(system.data.blocks)
         nugget = max(NUGGET, NUGGET_PER_POINT * len(system.data.points))
         self._padding = padding(system.noise, self._prior, nugget)
         self._scale = (self._prior + self._padding).rsqrt()

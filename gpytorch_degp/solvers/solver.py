@@ -76,6 +76,10 @@ class Solver(ABC):
         """BK⁻¹Bᵀ: the part of a prior covariance that the data accounts for."""
         return [(B, self.solve(B))]
 
+    def misfit(self, vectors: Tensor) -> float:
+        """rᵀK⁻¹r, for `vectors` as in `held_out`."""
+        return float(self._projected(vectors).least_squares()[0])
+
     def held_out(self, vectors: Tensor, folds: Tensor) -> HeldOut:
         """For a fold b and Z = K⁻¹, the errors are Z_bb⁻¹(Zr)_b, with covariance Z_bb⁻¹.
 
@@ -89,7 +93,7 @@ class Solver(ABC):
         weights = solved[0] - trend @ (vectors[0] @ trend)
         result = HeldOut(*torch.full_like(vectors[0], torch.nan).repeat(3, 1))
         for cells in _fold_tables(folds):
-            real, index = cells >= 0, cells.clamp_min(0)
+            real, index = cells >= 0, cells.where(cells >= 0, cells[:, :1])
             block = self._inverse_blocks(index) - trend[index] @ trend[index].mT
             block = block * real[:, None] * real[..., None] + (~real).diag_embed()
             covariance = torch.linalg.inv_ex(block).inverse
@@ -100,6 +104,10 @@ class Solver(ABC):
             ):
                 whole[cells[real]] = part[real]
         return result
+
+    def _projected(self, vectors: Tensor) -> Evidence:
+        """Without the determinant, and from the factor that solves share."""
+        return Evidence(vectors.new_zeros(()), vectors @ self.solve(vectors).mT, 0)
 
     def _solved_by_row(self, B: Tensor) -> Tensor:
         """`solve`, with each entry from the model that predicts that row."""

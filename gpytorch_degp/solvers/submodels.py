@@ -96,10 +96,14 @@ class Submodels(Solver):
         own = partial(self._own_blend, *self._factors[:3])
         return sum_over_ranks(own, (B, weights), (), self.partition.distributed)
 
+    def misfit(self, vectors: Tensor) -> float:
+        """With every row at its full weight."""
+        composite = Submodels(self.system, self.partition, composite=True)
+        return float(composite.evidence(vectors).least_squares()[0])
+
     def held_out(self, vectors: Tensor, folds: Tensor) -> HeldOut:
         """Each row by its own point's submodel, with the trend that all the data gives."""
-        evidence = Evidence(vectors.new_zeros(()), vectors @ self.solve(vectors).mT, 0)
-        residual = vectors[0] - evidence.least_squares()[1] @ vectors[1:]
+        residual = vectors[0] - self._projected(vectors).least_squares()[1] @ vectors[1:]
         within_groups = folds * self.partition.count + self._row_groups
         return super().held_out(residual[None], torch.where(folds < 0, -1, within_groups))
 

@@ -10,9 +10,10 @@ from torch import Tensor
 from ..models import DerivativeGP, MultiSubmodel
 from ..observations import Table
 from ..operators import Directional, Operator, Partial
-from .recipes import built, recipe_of
+from .recipes import recipe_of
 
 FORMAT, VERSION = "gpytorch_degp", 1
+MODULES = "covar_module", "mean_module"
 
 Contents = dict[str, Any]
 
@@ -56,6 +57,14 @@ def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
     }
 
 
+def check_version(contents: Contents, source: str) -> None:
+    if contents["version"] > VERSION:
+        raise ValueError(
+            f"{source} has format {contents['version']}, from a newer release; this one reads up "
+            f"to {VERSION}. Upgrade gpytorch_degp."
+        )
+
+
 @torch.inference_mode(False)
 def model_from(contents: Contents, covar_module: Any, mean_module: Any) -> DerivativeGP:
     """The inverse of `contents_of`, on the CPU, with these modules and without any other priors."""
@@ -77,13 +86,6 @@ def model_from(contents: Contents, covar_module: Any, mean_module: Any) -> Deriv
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name not in contents["frozen"])
     return model.train(contents["training"])
-
-
-def modules_of(contents: Contents, own: list[Any]) -> list[Any]:
-    """The kernel and the mean; `None` for one that has no recipe."""
-    with torch.random.fork_rng(devices=[]):  # some modules start at random values
-        recipes = contents["covar_module"], contents["mean_module"]
-        return [recipe and built(recipe, own) for recipe in recipes]
 
 
 def prior_owners(model: DerivativeGP) -> list[gpytorch.Module]:

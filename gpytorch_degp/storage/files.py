@@ -14,15 +14,14 @@ import torch
 from ..models import DerivativeGP, MultiSubmodel
 from .contents import (
     FORMAT,
-    VERSION,
     Contents,
+    check_version,
     contents_of,
     groups_of,
     model_from,
-    modules_of,
     prior_owners,
 )
-from .recipes import own_parts
+from .recipes import built, own_parts
 
 Model = DerivativeGP | MultiSubmodel
 
@@ -79,11 +78,7 @@ def load(
         is_state = isinstance(found, dict) and any("variance_scale" in str(key) for key in found)
         advice = " It is a state_dict: build the model, and use load_state_dict." * is_state
         raise ValueError(f"{path} is not a model that save wrote.{advice}")
-    if found["version"] > VERSION:
-        raise ValueError(
-            f"{path} has format {found['version']}, from a newer release; this one reads up to "
-            f"{VERSION}. Upgrade gpytorch_degp."
-        )
+    check_version(found, str(path))
     given = {"covar_module": covar_module, "mean_module": mean_module}
     modules = _modules(found, given, feature_map)
     try:
@@ -134,8 +129,4 @@ def _modules(contents: Contents, given: dict[str, Any], feature_map: Any) -> lis
                 f"Pass {'feature_map= or ' * only_a_map}{argument}= to load."
             )
         own += [feature_map] * len(parts)
-    recipes = {name: contents[name] if module is None else None for name, module in given.items()}
-    built = modules_of(recipes, own)
-    return [
-        new if module is None else module for module, new in zip(given.values(), built, strict=True)
-    ]
+    return [built(contents[name], own) if m is None else m for name, m in given.items()]

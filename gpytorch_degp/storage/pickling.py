@@ -4,16 +4,16 @@ import copyreg
 from typing import Any
 
 from ..models import DerivativeGP, MultiSubmodel
-from .contents import VERSION, contents_of, groups_of, model_from, modules_of, prior_owners
+from .contents import MODULES, check_version, contents_of, groups_of, model_from, prior_owners
+from .recipes import built
 
 
 def unpickled(kind: str, parts: dict[str, Any]) -> DerivativeGP | MultiSubmodel:
     """Pickles call this as `gpytorch_degp.unpickled`, so that name must never change."""
     if kind == "MultiSubmodel":
         return MultiSubmodel.from_labels(**parts)
-    if (version := (contents := parts["contents"])["version"]) > VERSION:
-        raise ValueError(f"The pickle has format {version}, from a newer release; upgrade.")
-    model = model_from(contents, *modules_of(contents, parts["own"]))
+    check_version(contents := parts["contents"], "The pickle")
+    model = model_from(contents, *(built(contents[name], parts["own"]) for name in MODULES))
     for owner, priors in zip(prior_owners(model), parts["priors"], strict=True):
         for name, registered in priors.items():
             owner.register_prior(name, *registered)

@@ -84,7 +84,8 @@ def built(recipe: Recipe, own: list[Any]) -> Any:
     if "transform" in arguments:
         arguments["transform"], arguments["inv_transform"] = _TRANSFORMS[arguments["transform"]]
     parts = [built(part, own) for part in arguments.pop("kernels", [])]
-    return _CLASSES[recipe["class"]](*parts, **arguments).double()
+    with torch.random.fork_rng(devices=[]):  # some modules start at random values
+        return _CLASSES[recipe["class"]](*parts, **arguments).double()
 
 
 def own_parts(recipe: Any, role: str) -> list[tuple[str, str]]:

@@ -228,6 +228,10 @@ def test_conditioning_on_a_repeat_that_differs():
     updated = model.condition_on_observations(X[:1], y[:1] + 0.05, grad=G[:1])
     assert updated.structure.noisy == (0,) and not model.structure.noisy
     assert error_of(updated, g) < 0.01
+    for near in X[:1] + 1e-8, X[:1] + 1e-5:
+        assert not model.condition_on_observations(near, g(near)).structure.noisy
+        updated = model.condition_on_observations(near, g(near) + 0.05)
+        assert updated.structure.noisy == (0,) and error_of(updated, g) < 0.01
     exact = DerivativeGP(X, y, grad=G, noise="exact")
     with pytest.raises(ValueError, match="different results at one point"):
         exact.condition_on_observations(X[:1], y[:1] + 0.05)
