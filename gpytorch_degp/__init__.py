@@ -10,12 +10,13 @@ from .kernels import (
     KumaraswamyWarp,
     RadialKernel,
     SmoothKernel,
+    SymmetricKernel,
     WarpedKernel,
 )
 from .means import DerivativeMean, Trend
-from .models import DerivativeGP, MultiSubmodel
-from .observations import Observed, observe
-from .operators import Directional, Operator, Partial, gradient, hessian
+from .models import DerivativeGP, MultiOutputGP, MultiSubmodel
+from .observations import Bounded, Observed, observe
+from .operators import Directional, Operator, Partial, gradient, hessian, laplacian
 from .solvers.iterative import ConvergenceWarning
 from .storage import load, save
 from .storage import unpickled as unpickled
@@ -23,6 +24,7 @@ from .validation import leave_one_out
 
 __all__ = [
     "AsinhWarp",
+    "Bounded",
     "ConvergenceWarning",
     "DerivativeGP",
     "DerivativeKernel",
@@ -32,12 +34,14 @@ __all__ = [
     "FitReport",
     "HalfIntegerMaternKernel",
     "KumaraswamyWarp",
+    "MultiOutputGP",
     "MultiSubmodel",
     "Observed",
     "Operator",
     "Partial",
     "RadialKernel",
     "SmoothKernel",
+    "SymmetricKernel",
     "Trend",
     "WarpedKernel",
     "check_gradients",
@@ -45,6 +49,7 @@ __all__ = [
     "fit",
     "gradient",
     "hessian",
+    "laplacian",
     "leave_one_out",
     "load",
     "observe",

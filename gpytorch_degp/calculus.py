@@ -55,6 +55,11 @@ def apply(fn: Function, rows: Rows) -> Tensor:
     return directional(fn, padded.flatten(x, -3), slots).unflatten(-2, rows.shape)
 
 
+def applied_flat(fn: Function, rows: Rows) -> Tensor:
+    """`apply` for any rows, sums included. The result is `(..., size, F)`."""
+    return rows.collect(rows.terms.flatten(apply(fn, rows.terms), -3))
+
+
 def on_flat_points(fn: Function) -> Function:
     """Let a function written for `(P, d)` take `(..., P, d)`, and give `(..., P, F)`."""
 

@@ -14,6 +14,7 @@ from .fitting.writing import write
 from .labels import Names
 from .models import DerivativeGP
 from .models.base import DerivativeModel
+from .models.multi_output import for_each_output
 from .models.trust import Source
 from .operators import gradient
 from .solvers.solver import HeldOut
@@ -53,12 +54,13 @@ class GradientCheck:
         return f"{axis} ({self.columns[axis]})" if self.columns else str(axis)
 
 
+@for_each_output
 def check_gradients(model: DerivativeModel) -> GradientCheck:
     """Compare each input's first partials with the slopes that the rest of the data implies.
 
     It names a wrong sign, a wrong scale, and columns in the wrong order. An input is accused only
     if held-out values are predicted clearly better once its derivatives are rescaled or left out.
-    `model` need not be fitted, and is left as it is.
+    `model` need not be fitted, and is left as it is. A `MultiOutputGP` gets a list.
     """
     data = model.data.subset(MAX_ROWS, MAX_POINTS)
     given, is_value = data.gradients(), data.orders == 0
@@ -67,7 +69,8 @@ def check_gradients(model: DerivativeModel) -> GradientCheck:
     values, variances = torch.full_like(given[:, 0], torch.nan).repeat(2, 1)
     values[data.point[is_value]] = data.values[is_value]
     variances[data.point[is_value]] = data.variances[is_value]
-    own = DerivativeGP(data.points, values, variances, grad=given, output_warp=None)
+    roles = {"cat_dims": model.roles.categorical, "fidelity_dim": model.roles.fidelity}
+    own = DerivativeGP(data.points, values, variances, grad=given, output_warp=None, **roles)
     with opened(own, "L-BFGS-B", starts=2, seed=0, show_progress=False) as problem:
         # The other terms can mimic a fault, or take their shape from the gradients on trial.
         search = Search(problem, {"additive"}, set(), check_sign=True)

@@ -6,6 +6,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from .models.base import DerivativeModel
+from .models.multi_output import MultiOutputGP, outputs_of
 from .rows import Rows
 
 
@@ -21,28 +22,31 @@ class FrozenMean(torch.nn.Module):
         self.traced = traced
 
     def forward(self, X: Tensor) -> Tensor:
-        """The mean at `X`, `(n, d)` → `(n,)`, in the user's units and in float64."""
+        """The mean at `X`, `(n, d)` → `(n,)` or `(n, m)`, in the user's units and in float64."""
         return self.traced(X.double().contiguous())
 
 
 @torch.inference_mode(False)
-def export(model: DerivativeModel) -> FrozenMean:
+def export(model: DerivativeModel | MultiOutputGP) -> FrozenMean:
     """A frozen, differentiable module for the model's mean, which `torch.export` can save.
 
-    It takes any number of points, with their columns in the model's order. Its memory grows with
-    the number of points times that of the data's.
+    It takes any number of points, with their columns in the model's order and codes for categories.
+    Its memory grows with the number of points times that of the data's.
     """
-    if not isinstance(model, DerivativeModel) or model.batch_shape:
+    if not isinstance(model, DerivativeModel | MultiOutputGP) or model.batch_shape:
         raise ValueError(
-            "model must be a DerivativeGP or a MultiSubmodel, with no batches of data."
+            "model must be a DerivativeGP, a MultiSubmodel or a MultiOutputGP, with no batches of "
+            "data."
         )
-    with torch.no_grad():  # a new one, as updates since the last would be traced solve by solve
-        predictor = model.new_predictor(model.calibrated_prior())
+    models = outputs_of(model)
+    with torch.no_grad():  # new ones, as updates since the last would be traced solve by solve
+        predictors = [each.new_predictor(each.calibrated_prior()) for each in models]
 
     def mean(X: Tensor) -> Tensor:
-        return predictor.unit * predictor.mean(Rows(X)) + predictor.offset
+        means = [each.unit * each.mean(Rows(X)) + each.offset for each in predictors]
+        return torch.stack(means, -1) if isinstance(model, MultiOutputGP) else means[0]
 
     # The tracer would take a count that equals d for d itself.
-    example = model.scaling.lower.repeat(model.data.dim + 1, 1).requires_grad_()
+    example = models[0].scaling.lower.repeat(models[0].data.dim + 1, 1).requires_grad_()
     mean(example)  # fills what is cached, with real tensors
     return FrozenMean(make_fx(mean, tracing_mode="symbolic", _allow_non_fake_inputs=True)(example))

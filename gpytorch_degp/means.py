@@ -9,9 +9,10 @@ from botorch.models.model import Model
 from gpytorch.means import ConstantMean, Mean, ZeroMean
 from torch import Tensor
 
-from .calculus import Function, apply, on_flat_points
+from .calculus import Function, applied_flat, on_flat_points
 from .operators import Operator, as_operators
-from .rows import Rows, rows_for
+from .rows import Rows
+from .sums import sums_for
 
 
 class Trend(Mean):
@@ -53,10 +54,10 @@ def mean_of(mean: torch.nn.Module, rows: Rows) -> Tensor:
     """`rows` applied to a mean function, `(..., rows.size)`."""
     if is_constant(mean):
         return rows.flatten(mean(rows.X)[..., None] * rows.value_part())
-    table = apply(_as_function(mean), rows)
+    table = applied_flat(_as_function(mean), rows)
     if table.shape[-1] != 1:
         raise ValueError(f"The mean gives {table.shape[-1]} numbers per point; expected one.")
-    return rows.flatten(table[..., 0])
+    return table[..., 0]
 
 
 def _as_function(mean: torch.nn.Module) -> Function:
@@ -80,5 +81,5 @@ class DerivativeMean(Mean):
         self.operators = as_operators(operators)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = rows_for(x, self.operators)
+        rows = sums_for(x, self.operators)
         return rows.unflatten(mean_of(self.base_mean, rows))

@@ -60,6 +60,27 @@ class Rows:
             flat = padded.index_copy(-1, self._kept, flat)
         return flat.unflatten(-1, self.shape)
 
+    @property
+    def terms(self) -> "Rows":
+        """The products of slots that these rows are sums of: for plain rows, themselves."""
+        return self
+
+    def collect(self, matrix: Tensor) -> Tensor:
+        """From a line for each of the `terms`, `(..., terms.size, c)`, to `(..., size, c)`."""
+        return matrix
+
+    def totals(self, vector: Tensor) -> Tensor:
+        """`collect` for a vector, `(..., terms.size)`."""
+        return vector
+
+    def picked(self, operators: Tensor) -> "Rows":
+        """Only those operators, by their numbers."""
+        slots = [
+            Slot(ray[..., operators, :], None if idle is None else idle[..., operators])
+            for ray, idle in self.slots
+        ]
+        return Rows(self.X, tuple(slots), len(operators))
+
     def value_part(self) -> Tensor:
         """The operators applied to the constant 1, `(..., n, k)`."""
         part = self.X.new_ones(*self.X.shape[:-1], self.width)
@@ -70,6 +91,15 @@ class Rows:
     def mapped(self, X: Tensor, linear: Callable[[Tensor], Tensor]) -> "Rows":
         """The same operators in new coordinates `X`, where `linear` maps the rays."""
         return replace(self, X=X, slots=tuple(Slot(linear(s.ray), s.idle) for s in self.slots))
+
+    def on_columns(self, columns: Tensor) -> "Rows":
+        """The same operators with only those inputs, in that order."""
+        return self.mapped(self.X[..., columns], lambda ray: ray[..., columns])
+
+    def moved(self) -> Tensor:
+        """Whether any of the operators differentiates along each input, `(d,)`."""
+        rays = [self.X.new_zeros(1, self.X.shape[-1]), *(s.ray.flatten(0, -2) for s in self.slots)]
+        return torch.cat(rays).any(0)
 
     def leibniz(self) -> Iterator[tuple["Rows", "Rows"]]:
         """The product rule: these rows on f·g are the sum of (first on f)·(second on g)."""
@@ -142,7 +172,7 @@ def axis_rays(axes: Tensor, like: Tensor) -> Tensor:
 
 
 def rows_for(X: Tensor, operators: Sequence[Operator]) -> Rows:
-    """All of `operators` at each point of `X`, `(..., n, d)`."""
+    """All of `operators`, none of them a sum, at each point of `X`, `(..., n, d)`."""
     for operator in operators:
         check_operator(operator, X.shape)
     slots = []

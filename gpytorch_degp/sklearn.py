@@ -36,6 +36,8 @@ class DerivativeGPRegressor(RegressorMixin, BaseEstimator):
     def __init__(
         self,
         *,
+        cat_dims: tuple[int, ...] = (),
+        fidelity_dim: int | None = None,
         covar_module: Any = None,
         mean_module: Any = None,
         noise: str = "auto",
@@ -45,6 +47,7 @@ class DerivativeGPRegressor(RegressorMixin, BaseEstimator):
         solver: str = "cholesky",
         consider: tuple[str, ...] | None = None,
     ) -> None:
+        self.cat_dims, self.fidelity_dim = cat_dims, fidelity_dim
         self.covar_module, self.mean_module = covar_module, mean_module
         self.noise, self.warp, self.output_warp = noise, warp, output_warp
         self.normalize, self.solver, self.consider = normalize, solver, consider

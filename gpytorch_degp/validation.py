@@ -9,6 +9,7 @@ from .calculus import elementwise_derivatives
 from .dataset import find_rows
 from .models.base import DerivativeModel
 from .models.groups import twin_points
+from .models.multi_output import for_each_output
 
 Z_95 = 1.959964
 
@@ -49,6 +50,7 @@ class LeaveOneOut:
         )
 
 
+@for_each_output
 @torch.no_grad()
 def leave_one_out(model: DerivativeModel) -> LeaveOneOut:
     """Predict each point's value without any of that point's rows, keeping the hyperparameters.
@@ -56,7 +58,7 @@ def leave_one_out(model: DerivativeModel) -> LeaveOneOut:
     For a point's rows b and Z = K⁻¹, the errors are Z_bb⁻¹(Zy)_b, with covariance Z_bb⁻¹. Near
     repeats of a point are left out with it, and values that `fit` set aside are not predicted.
     `MultiSubmodel` predicts each point by its own submodel, and `solver="iterative"` validates
-    the subset that gives its hyperparameters.
+    the subset that gives its hyperparameters. Bounds play no part. A `MultiOutputGP` gets a list.
     """
     if model.batch_shape:
         raise NotImplementedError("A model with batches of new data cannot be validated.")

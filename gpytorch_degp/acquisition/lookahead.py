@@ -111,4 +111,4 @@ def _returned(
             f"{type(model).__name__} does not support fantasies of derivatives; use a DerivativeGP."
         )
     listed = gradient(model.data.dim) if operators is None else as_operators(operators)
-    return [Partial(), *(operator for operator in listed if operator.order)]
+    return [Partial(), *(operator for operator in listed if operator.group)]

@@ -8,6 +8,8 @@ from typing import Any
 from gpytorch.mlls import MarginalLogLikelihood
 
 from ..models.base import DerivativeModel, check_marginal
+from ..models.multi_output import MultiOutputGP, check_model, naming_output, outputs_of
+from .bounding import within_bounds
 from .calibration import variance_scale
 from .candidates import TERMS
 from .optimisers import METHODS
@@ -22,18 +24,18 @@ __all__ = ["DistrustWarning", "FitReport", "fit"]
 
 
 def fit(
-    model: DerivativeModel,
+    model: DerivativeModel | MultiOutputGP,
     method: str = "L-BFGS-B",
     *,
     starts: int | None = None,
-    start_from: DerivativeModel | None = None,
+    start_from: DerivativeModel | MultiOutputGP | None = None,
     consider: Iterable[str] | None = None,
     require: Iterable[str] = (),
     calibrate: bool | None = None,
     check_sign: bool = True,
     progress: bool = True,
     seed: int = 0,
-) -> FitReport:
+) -> Any:
     """Choose the model's structure and hyperparameters, in place and repeatably.
 
     Each candidate structure gets the hyperparameters of least loss, and the one that best predicts
@@ -41,7 +43,7 @@ def fit(
     fit fails or is interrupted, the model gets the best candidate so far.
 
     Args:
-        model: A `DerivativeGP` or a `MultiSubmodel`. Frozen parameters stay as they are.
+        model: A `DerivativeGP`, `MultiSubmodel` or `MultiOutputGP`. Frozen parameters stay.
         method: `"differential_evolution"` for a global search, or a local method of
             `scipy.optimize.minimize` that needs no Hessian.
         starts: How many local searches to run for the plain structure; by default, two.
@@ -57,11 +59,11 @@ def fit(
         progress: Whether to show a progress bar once the fit has taken five seconds, in a
             terminal or a notebook.
         seed: For any random starts. The global random state is neither used nor changed.
+
+    Returns:
+        A `FitReport`; for a `MultiOutputGP`, a list with one for each output.
     """
-    if not isinstance(model, DerivativeModel):
-        raise ValueError(
-            f"model is a {type(model).__name__}; expected DerivativeGP or MultiSubmodel."
-        )
+    check_model(model)
     if (known := {name.lower(): name for name in METHODS}.get(str(method).lower())) is None:
         raise ValueError(f"method is {method!r}; expected one of {', '.join(METHODS)}.")
     if starts is not None and starts < 1:
@@ -69,34 +71,55 @@ def fit(
     required = _terms("require", require)
     considered = set(TERMS) if consider is None else _terms("consider", consider)
 
-    with opened(model.eval(), known, starts or 2, seed, progress) as problem:
-        search = Search(problem, considered, required, check_sign)
-        try:
-            best, searched_points = _best(search, start_from, afresh=(starts or 1) > 1)
-        except BaseException:
-            if problem.progress.best is not None:
-                write(model, problem, problem.progress.best(), 1.0, searched_points=0)
-            raise
-        if is_negated(best.structure.trust):
-            raise ValueError(
-                "The sign of the derivatives seems to be wrong: negated, they predict the values "
-                "far better. Forces are minus the gradient. If the sign is right, pass "
-                "check_sign=False."
-            )
-        if calibrate is None:
-            calibrate = model.has_default_kernel and not (problem.data.variances > 0).any()
-        write(
-            model,
-            problem,
-            best.fit,
-            variance_scale(best, search.tried) if calibrate else 1.0,
-            searched_points,
+    def fitted(model: DerivativeModel, earlier: DerivativeModel | None, output: str) -> FitReport:
+        with opened(model.eval(), known, starts or 2, seed, progress) as problem:
+            search = Search(problem, considered, required, check_sign)
+            report = _fitted(model, search, earlier, (starts or 1) > 1, calibrate)
+        if report.distrusted:
+            advice = 'To keep all the data as it is, pass noise="exact".'
+            warnings.warn(output + " ".join([*report.distrusted, advice]), DistrustWarning, 3)
+        return report
+
+    outputs = [getattr(each, "num_outputs", None) for each in (model, start_from or model)]
+    if outputs[0] != outputs[1]:
+        raise ValueError(f"start_from must be a model like this one, with {outputs[0]} outputs.")
+    if not isinstance(model, MultiOutputGP):
+        return fitted(model, start_from and outputs_of(start_from)[0], "")
+    reports = []
+    for i, own in enumerate(model.eval()):
+        with naming_output(model.outputs, i) as output:
+            reports.append(fitted(own, start_from and outputs_of(start_from)[i], output))
+    return reports
+
+
+def _fitted(
+    model: DerivativeModel,
+    search: Search,
+    earlier: DerivativeModel | None,
+    afresh: bool,
+    calibrate: bool | None,
+) -> FitReport:
+    problem = search.problem
+    try:
+        best, searched_points = _best(search, earlier, afresh)
+    except BaseException:
+        if problem.progress.best is not None:
+            write(model, problem, problem.progress.best(), 1.0, searched_points=0)
+        raise
+    if is_negated(best.structure.trust):
+        raise ValueError(
+            "The sign of the derivatives seems to be wrong: negated, they predict the values "
+            "far better. Forces are minus the gradient. If the sign is right, pass "
+            "check_sign=False."
         )
-        report = report_on(model, best, search.tried)
-    if report.distrusted:
-        advice = 'To keep all the data as it is, pass noise="exact".'
-        warnings.warn(" ".join([*report.distrusted, advice]), DistrustWarning, stacklevel=2)
-    return report
+    if calibrate is None:
+        calibrate = model.has_default_kernel and not (problem.data.variances > 0).any()
+    scale = variance_scale(best, search.tried) if calibrate else 1.0
+    best = within_bounds(best, search.tried_with(best.structure.trust), scale)
+    write(model, problem, best.fit, scale, searched_points)
+    if model.bounds:
+        model.predictor()  # refuses bounds that the data rules out
+    return report_on(model, best, search.tried)
 
 
 def _best(search: Search, earlier: DerivativeModel | None, afresh: bool) -> tuple[Candidate, int]:

@@ -66,5 +66,5 @@ def _hidden_wave(problem: Problem, unexplained: Tensor) -> Tensor:
     Held-out values all lie on the nodes, and so cannot show that there is no such wave.
     """
     orders = problem.data.orders
-    heights = unexplained / problem.lengths * (problem.grid_step / math.pi) ** orders
+    heights = unexplained / problem.lengths * (problem.grid_step / math.pi) ** problem.data.degrees
     return heights[orders > 0].square().nanmean().nan_to_num().sqrt()

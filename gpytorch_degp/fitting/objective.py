@@ -120,7 +120,11 @@ class Objective:
         rescaled = tuple((source, factor / (1 - share)) for (source, factor), share in shares)
         structure = replace(start.structure, trust=replace(trust, rescaled=rescaled))
         unused = int(self._active.any(0).sum() - self._active[member].sum())
-        derived = self.problem.model.terms.derived(structure.form)
+        model = self.problem.model
+        if model.has_default_kernel and not structure.tied:  # it has these for every column
+            per_input = 1 + 2 * structure.warp + 2 * structure.form.additive
+            unused += per_input * len(model.roles.axes)
+        derived = model.terms.derived(structure.form)
         free = len(self.coordinates) - unused + len(solved) + derived
         return Fit(structure, found, loss, converged, free, self.inference)
 
@@ -133,7 +137,7 @@ class Objective:
         problem, mean, kernel = self.problem, self.prior.mean_module, self.prior.kernel
         held: Parameters = {}
         values = self.view.data.values[self.view.data.orders == 0]
-        self._has_values = bool((self.inference.data.orders == 0).any())
+        self._has_values = bool(self.inference.data.value_part.any())
         self._constant = self._scale = ""
         # A prior on the model as a whole could be about any parameter.
         unowned = any(module._priors for module in problem.model.whole_models)
@@ -171,7 +175,7 @@ class Objective:
         data = self.inference.data
         mean, basis = self.prior.trend(data)
         if self._constant and self._has_values:
-            basis = torch.cat([basis, (data.orders == 0)[None]])
+            basis = torch.cat([basis, data.value_part[None]])
         return mean, basis
 
     def _evaluate(

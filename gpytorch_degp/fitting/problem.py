@@ -19,7 +19,7 @@ from ..models.inference import Inference
 from ..models.prior import Prior
 from ..models.structure import Structure
 from ..models.trust import Trust
-from ..operators import MAX_ORDER
+from ..operators import SUMS
 from ..solvers.solver import HeldOut
 from .design import grid_step
 from .process import one_blas_thread, progress_bar
@@ -133,7 +133,7 @@ class Problem:
 
     def switches(self, structure: Structure) -> Tensor:
         """The noise module's `active` for `structure`."""
-        active = [order in structure.noisy for order in range(MAX_ORDER + 1)]
+        active = [order in structure.noisy for order in range(SUMS + 1)]
         return self.model.likelihood.active.new_tensor(active)
 
     def call(self, work: Callable[[], T], parameters: Parameters, active: Tensor) -> T:

@@ -21,6 +21,8 @@ def adopted(problem: Problem, earlier: DerivativeModel) -> Fit:
     own_warp = {name for name in own if name.startswith("warp.")}
     same_warp = model.warp.name == earlier.warp.name
     names = [name for name in own if same_warp or name not in own_warp]
+    if not _has_same_levels(model, earlier):
+        names = [name for name in names if not name.startswith("discrete.columns.")]
     pairs = [(own[name], other[name]) for name in names if name in other]
     if len(own) != len(other) or sum(a.shape == b.shape for a, b in pairs) < len(names):
         raise ValueError("start_from has other parameters; expected the same kernel, mean and d.")
@@ -44,12 +46,20 @@ def still_serves(problem: Problem, fit: Fit, earlier: DerivativeModel) -> bool:
         problem.learns_noise and torch.isin(earlier.data.values.to(data.values), data.values).all()
     ):  # the data at fault may have been mended
         return False
-    if not _is_possible(problem, fit):
+    if not (_is_possible(problem, fit) and _has_same_levels(problem.model, earlier)):
         return False
     training = problem.view(structure.trust).training(structure, scouting=False)
     new_rows = max(len(problem.model.data) - len(earlier.data), 1)
     allowed = (len(training.data) + SURPRISE**2 * new_rows) * float(earlier.variance_scale)
     return problem.using(fit, training.misfit) < allowed
+
+
+def _has_same_levels(model: DerivativeModel, earlier: DerivativeModel) -> bool:
+    counts = [
+        [] if m.discrete is None else [len(column.levels) for column in m.discrete.columns]
+        for m in (model, earlier)
+    ]
+    return counts[0] == counts[1]
 
 
 def _is_possible(problem: Problem, fit: Fit) -> bool:

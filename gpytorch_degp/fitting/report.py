@@ -6,6 +6,8 @@ from functools import partial
 from ..models.base import DerivativeModel
 from ..models.description import description, row_of
 from ..models.structure import Structure
+from ..models.trust import group_name
+from ..operators import SUMS
 from .score import Candidate
 
 
@@ -22,7 +24,7 @@ class FitReport:
         evaluations: How many losses were computed, cheap stand-ins included.
         converged: Whether the search that gave the result ran until it stopped gaining.
         noise: For each order with learned noise, its standard deviation as a share of that
-            order's size. Empty if the data is exact.
+            order's size. Sums of operators have the key `"sums"`. Empty if the data is exact.
         warp: The name of the input warp in use, if any.
         variance_scale: The factor on predicted variances, from leave-one-point-out errors.
         structure: What was chosen, in plain words. `model.structure` has it as a value.
@@ -36,7 +38,7 @@ class FitReport:
     loss: float
     evaluations: int
     converged: bool
-    noise: dict[int, float]
+    noise: dict[int | str, float]
     warp: str | None
     variance_scale: float
     structure: str
@@ -61,7 +63,7 @@ def report_on(model: DerivativeModel, best: Candidate, tried: list[Candidate]) -
         float(model.loss()),
         best.problem.progress.evaluations,
         best.fit.converged,
-        {order: level for order, level in enumerate(levels) if level},
+        {"sums" if order == SUMS else order: level for order, level in enumerate(levels) if level},
         model.warp.chosen,
         float(model.variance_scale),
         model.described(),
@@ -84,7 +86,7 @@ def _named(candidate: Candidate) -> str:
 def _doubts(structure: Structure) -> list[str]:
     trust = structure.trust
     return [
-        *(f"noise at order {order}" for order in structure.noisy),
+        *(f"noise at {group_name(order)}" for order in structure.noisy),
         *(f"without {source}" for source in trust.ignored),
         *(f"{source} rescaled" for source, _ in trust.rescaled),
         *[f"{len(trust.outliers)} results left out"] * bool(trust.outliers),

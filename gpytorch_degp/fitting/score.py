@@ -12,6 +12,7 @@ from ..kernels.warps import AsinhWarp
 from ..models.description import BENT
 from ..models.prior import Prior
 from ..models.structure import Structure
+from ..operators import SUMS
 from ..solvers.solver import HeldOut
 from .held_out import comparable_errors
 from .problem import Fit, Problem
@@ -139,13 +140,13 @@ class Candidate:
     def sequential_lead(self, other: "Candidate") -> float:
         """A bounded vote per point for the likelihood, which predicts each row from earlier ones.
 
-        It is far less noisy than leaving points out, but is no fair judge of noise, or of terms
-        that were made from the gradients.
+        It is far less noisy than leaving points out, but is no fair judge of terms that were made
+        from the gradients, or of noise where the gradients can outvote the values.
         """
 
         def kind(fit: Fit) -> tuple:
-            form = fit.structure.form
-            return fit.trained_on, fit.structure.noisy, fit.structure.tied, form.subspace, form.bowl
+            form, noisy = fit.structure.form, self.problem.data.max_order and fit.structure.noisy
+            return fit.trained_on, noisy, fit.structure.tied, form.subspace, form.bowl
 
         if self.fit.trained_on is None or kind(self.fit) != kind(other.fit):
             return 0.0
@@ -164,7 +165,7 @@ class Candidate:
         Neither noise nor a scale too short for the points to resolve says much about them.
         """
         plain = replace(self.structure, form=Form())  # a subspace has seen the rows that it drops
-        data = self.view.training(plain, scouting=False).data
+        data = self.view.training(plain, scouting=False).informing
 
         def shares(prior: Prior) -> Tensor:
             system = prior.system(data)
@@ -172,7 +173,7 @@ class Candidate:
             found = signal / (signal + system.noise)
             if prior.form.rough:
                 weights, ratios = prior.terms.scales()
-                short = weights[1] / weights[0] / ratios[1] ** (2 * data.orders)
+                short = weights[1] / weights[0] / ratios[1] ** (2 * data.degrees)
                 found = found / (1 + short * (data.orders > 0) * (ratios[1] < UNRESOLVED))
             return found.nan_to_num()
 
@@ -209,7 +210,7 @@ class Candidate:
         (errors, spreads), orders = self._errors[:, rows], self.problem.data.orders[rows]
 
         def by_order(entries: Tensor) -> Tensor:
-            return _means(entries, orders, self.problem.data.max_order + 1)[orders]
+            return _means(entries, orders, SUMS + 1)[orders]
 
         floor = NEGLIGIBLE * by_order(errors**2).sqrt()
         errors, spreads = errors.hypot(floor), (spreads * by_order(errors / spreads)).hypot(floor)
@@ -220,7 +221,7 @@ class Candidate:
         free = self.fit.free - self.structure.warp * self.problem.data.dim
         optimism = free / max(self.informing_rows - free - 1, 0.1)
         own_orders, shares = self._signal_shares
-        followed = _means(shares, own_orders, self.problem.data.max_order + 1)[orders]
+        followed = _means(shares, own_orders, SUMS + 1)[orders]
         return spreads.log() + errors / spreads + optimism * followed.where(orders > 0, 1)
 
 

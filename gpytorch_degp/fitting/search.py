@@ -16,7 +16,7 @@ from .suspects import (
     suspected,
     without_derivatives,
 )
-from .training import REFIT, finished, is_scouted, screened, trained
+from .training import REFIT, finished, is_outdone, is_scouted, screened, trained
 
 PASSES = 2  # through the forms, since one may only pay once another is there
 MAX_FAULTS = 3  # kinds of fault that are looked for, one after the other
@@ -60,6 +60,10 @@ class Search:
         """The best fit of any structure: first trusting all the data, and then less of it."""
         plain = self._trained(first_starts(self.problem, Trust(), self.problem.starts, self.hints))
         best = self._leading(self._grown(self._leading(winner(plain))))
+        # A stand-in's hyperparameters fit the whole data so poorly that sound rows look wrong.
+        done = None
+        if is_scouted(self.problem, best.fit):
+            done = best = self._finished(best)
         for _ in range(MAX_FAULTS):
             challengers = dict(self._distrusting(plain, best))
             if (new := winner([best, *filter(self._beats_all_trusting, challengers)])) is best:
@@ -67,7 +71,7 @@ class Search:
             if is_negated(new.structure.trust):
                 return new
             best, plain = self._leading(new), challengers[new]
-        return self._finished(best)
+        return best if best is done else self._finished(best)
 
     def allows(self, fit: Fit) -> bool:
         """Whether `fit` has just such terms as the user asks for."""
@@ -97,15 +101,16 @@ class Search:
             ):
                 starts = [start for start in form(problem, best.fit) if self.allows(start)]
                 challengers = self._trained(starts, rival=best.fit)
-                last_tried[form] = best = winner([best, *challengers])
+                kept = not is_outdone(problem, best.fit, [each.fit for each in challengers])
+                last_tried[form] = best = winner([best] * kept + challengers)
                 if not best.structure.trust:
                     self._leading(best)
         # The score is no strict order, so one that lost to an earlier leader may beat the last.
         # That could be a mere circle, unless the likelihood agrees.
-        rivals = [c for c in self._tried_with(best.structure.trust) if c.sequential_lead(best) > 0]
+        rivals = [c for c in self.tried_with(best.structure.trust) if c.sequential_lead(best) > 0]
         return max([best, *rivals], key=lambda each: each.advantage(best))
 
-    def _tried_with(self, trust: Trust) -> list[Candidate]:
+    def tried_with(self, trust: Trust) -> list[Candidate]:
         """The candidates with that `trust` that could be the result."""
         usable = (c for c in self.tried if math.isfinite(c.fit.loss) and self.allows(c.fit))
         return [candidate for candidate in usable if candidate.structure.trust == trust]
@@ -155,7 +160,7 @@ class Search:
 
     def _beats_all_trusting(self, challenger: Candidate) -> bool:
         """Comparisons use the rows that both fits keep, so beating the best one is not enough."""
-        return all(challenger.advantage(other) > 0 for other in self._tried_with(Trust()))
+        return all(challenger.advantage(other) > 0 for other in self.tried_with(Trust()))
 
     def _challenger(self, start: Candidate, family: Family) -> Iterator[tuple[Candidate, Family]]:
         if self.allows((grown := self._grown(start)).fit):
@@ -186,26 +191,38 @@ class Search:
         return [start, exact(self.problem, start)]
 
     def _finished(self, best: Candidate) -> Candidate:
-        """Trained on its own likelihood, which can also reveal noise too faint for a cheap one."""
+        """Trained to the end, on its own likelihood."""
         problem = self.problem
         if problem.chooses_warp and best.flattery > OVERFITTING:
             return best
         nugget_noise = NEGLIGIBLE * best.error if best.error > 0 else 0.0
         further = Candidate(problem, finished(problem, best.fit, nugget_noise=nugget_noise))
+        if is_scouted(problem, best.fit):
+            return self._leading(self._with_noise_revised(self._leading(further)))
         overfitted = problem.chooses_kernel and further.trails_clearly(best)
-        best = self._leading(best if overfitted and not is_scouted(problem, best.fit) else further)
-        orders = set(optional_noise(problem, best.structure.trust)) - set(best.structure.noisy)
-        if orders and is_scouted(problem, best.fit):
+        return self._leading(best if overfitted else further)
+
+    def _with_noise_revised(self, best: Candidate) -> Candidate:
+        """A cheap likelihood can miss faint noise, or take its own shortfall for noise."""
+        problem, noisy = self.problem, set(best.structure.noisy)
+        optional = set(optional_noise(problem, best.structure.trust))
+        if optional & noisy:
+            (start,) = screened(problem, [exact(problem, best.fit)], scouting=False)
+            if start.loss < best.fit.loss + best.price:
+                return winner([best, Candidate(problem, start)])
+        if orders := optional - noisy:
             levels = [dict.fromkeys(orders, level) for level in (10 * QUIET, QUIET, QUIET / 10)]
             guesses = [with_noise(problem, best.fit, each) for each in levels]
             (start,) = screened(problem, guesses, scouting=False)
             other = Candidate(problem, start)
             if start.loss < best.fit.loss - NOISE_PRICE and other.advantage(best) > 0:
-                best = self._leading(Candidate(problem, finished(problem, start)))
+                return Candidate(problem, finished(problem, start))
         return best
 
     def _trained(self, starts: list[Fit], rival: Fit | None = None) -> list[Candidate]:
-        candidates = [Candidate(self.problem, fit) for fit in trained(self.problem, starts, rival)]
+        fits = trained(self.problem, starts, rival)
+        fits = [fit for fit in fits if not is_outdone(self.problem, fit, [rival, *fits])]
+        candidates = [Candidate(self.problem, fit) for fit in fits]
         self.tried += candidates
         return candidates
 

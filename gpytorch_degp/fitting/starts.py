@@ -50,9 +50,9 @@ def first_starts(
         starts += evolved(problem, starts[0])
     orders = optional_noise(problem, trust)
     # Noise on the values and noise on the derivatives are rival explanations, with a ridge between.
-    for on_values in (
-        ([LOUD, QUIET] if 0 in orders and len(orders) > 1 else [LOUD]) if orders else []
-    ):
+    # With no slopes to say otherwise, a short lengthscale is the rival of louder noise.
+    rivals = [LOUD] if 0 not in orders else [LOUD, QUIET] if len(orders) > 1 else [LOUD, 5 * LOUD]
+    for on_values in rivals if orders else []:
         levels = {order: LOUD if order else on_values for order in orders}
         noisy = [with_noise(problem, guess, levels) for guess in guesses]
         starts += screened(problem, pool(noisy) or noisy)
@@ -104,7 +104,11 @@ def with_terms(problem: Problem, fit: Fit, form: dict[str, Any], **values: Tenso
 def optional_noise(problem: Problem, trust: Trust) -> list[int]:
     """The orders that may have learned noise, or not."""
     view = problem.view(trust)
-    orders = view.data.orders[view.data.variances.isnan() & view.informative].unique().tolist()
+    orders = (
+        view.data.orders[view.data.variances.isnan() & (view.informative | view.laws)]
+        .unique()
+        .tolist()
+    )
     return [order for order in orders if order not in view.contradicted and problem.learns_noise]
 
 

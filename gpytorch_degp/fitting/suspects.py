@@ -12,6 +12,7 @@ from ..dataset import Dataset
 from ..models.predictors import Exact
 from ..models.prior import Prior
 from ..models.trust import Outlier, Source, Trust
+from ..operators import SUMS
 from ..solvers.solver import HeldOut
 from ..solvers.span import is_wide
 from .problem import Fit, Problem
@@ -62,7 +63,7 @@ def rescaled_orders(problem: Problem, fit: Fit, trust: Trust) -> Iterator[Trust]
     """`trust`, if whole orders seem to be a multiple of what the values predict under `fit`."""
     data = problem.view(trust).data
     if compared := _against_values(problem, fit, trust):
-        orders = [Source(order) for order in data.orders.unique().tolist() if order]
+        orders = [Source(order) for order in data.orders.unique().tolist() if 0 < order < SUMS]
         yield from _rescaling(trust, data, *compared, orders)
 
 
@@ -205,8 +206,8 @@ def _f_test(own: Tensor, sizes: Tensor, total: Tensor, count: Tensor) -> Tensor:
 def _outliers(problem: Problem, fit: Fit) -> list[Outlier]:
     """The worst results, then the worst of the rest, and so on: a gross one hides the others."""
     found: list[Outlier] = []
-    trust, most = fit.structure.trust, math.ceil(MAX_SHARE * len(problem.data.points))
-    convincing = 0
+    trust, points = fit.structure.trust, len(problem.data.points)
+    most, convincing = min(math.ceil(MAX_SHARE * points), points - 1), 0
     for _ in range(MAX_PASSES):
         fit = fit.having(trust=replace(trust, outliers=(*trust.outliers, *found)))
         if not (view := problem.view(fit.structure.trust)).suits(fit.structure):

@@ -67,6 +67,18 @@ def is_scouted(problem: Problem, fit: Fit) -> bool:
     return _training(problem, fit, scouting=True) is not _training(problem, fit, scouting=False)
 
 
+def is_outdone(problem: Problem, fit: Fit, others: Iterable[Fit | None]) -> bool:
+    """Whether a fit with fewer parameters does as well on the same stand-in likelihood.
+
+    Then their held-out errors, which are dear on large data, would differ only by chance.
+    """
+    if fit.trained_on is None or not is_scouted(problem, fit):
+        return False
+    reach = fit.loss + USUAL.per_row * len(fit.trained_on.data)
+    rivals = (other for other in others if other and other.trained_on is fit.trained_on)
+    return any(other.free < fit.free and other.loss < reach for other in rivals)
+
+
 def _training(problem: Problem, fit: Fit, scouting: bool) -> Inference:
     return problem.view(fit.structure.trust).training(fit.structure, scouting)
 

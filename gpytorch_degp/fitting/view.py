@@ -6,6 +6,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from ..dataset import Dataset
 from ..models.base import DerivativeModel
@@ -16,6 +17,7 @@ from ..models.prior import Prior
 from ..models.scaling import Scaling, value_moments
 from ..models.structure import Structure
 from ..models.trust import Trust
+from ..operators import SUMS
 from ..solvers.span import is_wide
 from .slopes import spanning_axes
 
@@ -36,6 +38,8 @@ class View:
         y_mean, y_std, size: The model's buffers of those names, as the trusted rows give them.
         modelled: The trusted rows in the user's units, or their logarithm if that is asked for.
         rows: The number in `given` of each row, `(N,)`.
+        laws: Whether each row is a sum of operators that is zero, `(N,)`. Those would reward a
+            flat function, so the likelihood is that of the other rows given them.
         units: One unit of each row in the user's units, `(N,)`.
     """
 
@@ -57,7 +61,8 @@ class View:
                 self.y_mean, self.y_std = value_moments(data, scaling.span)
         self.sizes = self.size[data.orders] * data.ray_lengths(scaling.span)
         self.contradicted = _orders(repeat_scatter(data, scaling.span, self.size) > 0)
-        self.informative = _informative(data, self.sizes)
+        self.laws = (data.orders == SUMS) & (data.values.abs() <= ROUNDING * self.sizes)
+        self.informative = _informative(data, self.sizes) & ~self.laws
         self.units = self._units(data)
         self.inference = trusted.with_numbers(self.standardised(data))
         self.scaling = _without_effect(scaling)
@@ -104,7 +109,7 @@ class View:
             self._training[key] = (
                 self.training(structure, False).scout(self.scaling)
                 if scouting
-                else self.inference.select(mask)
+                else self.inference.constrained(mask, self.laws)
             )
         return self._training[key]
 
@@ -119,13 +124,15 @@ class View:
     def standardised(self, data: Dataset) -> Dataset:
         """Other `data` in the same units."""
         units = self._units(data)
-        values = (data.values - self.y_mean * (data.orders == 0)) / units
+        values = (data.values - self.y_mean * data.value_part) / units
         data = replace(data, values=values, variances=data.variances / units**2)
         if not (scaling := self.model.scaling).scales_inputs:
             return data
         rays = data.rays / scaling.span
+        weights = normalize(data.weights_in(scaling.span), eps=1e-300) if data.has_sums else None
         return replace(
             data,
+            weights=None if weights is None else _rounded(weights),
             points=_rounded(scaling.unit_points(data.points)),
             rays=_rounded(rays / rays.norm(dim=-1, keepdim=True)),
             values=_rounded(data.values, -8),

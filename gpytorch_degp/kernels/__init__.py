@@ -2,6 +2,7 @@
 
 from .custom import HalfIntegerMaternKernel, RadialKernel, SmoothKernel, WarpedKernel
 from .derivative import DerivativeKernel
+from .symmetric import SymmetricKernel
 from .warps import AsinhWarp, InputWarp, KumaraswamyWarp
 
 __all__ = [
@@ -12,5 +13,6 @@ __all__ = [
     "KumaraswamyWarp",
     "RadialKernel",
     "SmoothKernel",
+    "SymmetricKernel",
     "WarpedKernel",
 ]

@@ -28,7 +28,7 @@ class Additive(Covariance):
             gaps = (a.X - b.X)[..., None, :]
         slopes = self._derivatives(gaps, len(a.slots) + len(b.slots))
         if isinstance(factor, Tensor):
-            slopes = [factor[..., 0] * slope for slope in slopes]
+            slopes = [factor[..., 0, :, :] * slope for slope in slopes]
         elif factor != 1:
             slopes = [factor * slope for slope in slopes]
         left = torch.cat(torch.broadcast_tensors(*operator_polynomials(a)), -1)  # (n, k, Pd)
@@ -48,7 +48,7 @@ class Additive(Covariance):
             return pairing.left((left * applied[..., 0, :, :]).sum(-1))
         return (left @ applied.flatten(-3, -2).mT).unflatten(-1, applied.shape[-3:-1])
 
-    def check(self, order: int, X: Tensor | None) -> None:
+    def check(self, order: int, probe: Rows | None) -> None:
         """Every order exists."""
 
     def _derivatives(self, gaps: Tensor, order: int) -> list[Tensor]:

@@ -21,8 +21,8 @@ class Scaled(Covariance):
     def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
         return self.inner.block(a, b, pairing, factor * self.scale()[..., None, None, None, None])
 
-    def check(self, order: int, X: Tensor | None) -> None:
-        self.inner.check(order, X)
+    def check(self, order: int, probe: Rows | None) -> None:
+        self.inner.check(order, probe)
 
     def radial_form(self, rows: Rows) -> RadialForm | None:
         if (form := self.inner.radial_form(rows)) is None:
@@ -44,8 +44,8 @@ class Mapped(Covariance):
         terms = (self.inner.block(u, v, pairing, factor) for u in lefts for v in rights)
         return reduce(torch.add, terms)
 
-    def check(self, order: int, X: Tensor | None) -> None:
-        self.inner.check(order, None if X is None else self.image(X))
+    def check(self, order: int, probe: Rows | None) -> None:
+        self.inner.check(order, probe and self.push(probe)[0])
 
     def image(self, X: Tensor) -> Tensor:
         """g(X)."""
@@ -58,13 +58,29 @@ class Mapped(Covariance):
 
 
 @dataclass
+class Weighted(Covariance):
+    """(w(x)·w(x′)) k, for `weights` w, `(..., n, r)`, along which nothing is differentiated."""
+
+    inner: Covariance
+    weights: Callable[[Tensor], Tensor]
+
+    def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        left = self.weights(a.X)[..., None, :]
+        right = left if b is a else self.weights(b.X)[..., None, :]
+        return self.inner.block(a, b, pairing, factor * pairing.dot(left, right))
+
+    def check(self, order: int, probe: Rows | None) -> None:
+        self.inner.check(order, probe)
+
+
+@dataclass
 class _Binary(Covariance):
     first: Covariance
     second: Covariance
 
-    def check(self, order: int, X: Tensor | None) -> None:
-        self.first.check(order, X)
-        self.second.check(order, X)
+    def check(self, order: int, probe: Rows | None) -> None:
+        self.first.check(order, probe)
+        self.second.check(order, probe)
 
 
 class Sum(_Binary):

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..calculus import Function
-from ..rows import Rows
+from ..rows import Rows, Slot
+from ..sums import Sums
 
 
 class Pairing(Enum):
@@ -32,6 +33,12 @@ class Pairing(Enum):
         return flat.reshape(*flat.shape[:-2], *u.shape[-3:-1], *v.shape[-3:-1])
 
 
+def probe_at(X: Tensor, moved: Tensor) -> Rows:
+    """For `Covariance.check`. Its ray is uneven, so that no feature's slope along it cancels."""
+    uneven = torch.arange(2, 2 + len(moved), dtype=X.dtype, device=X.device).sqrt()
+    return Rows(X, (Slot((uneven * moved)[None, None]),) if moved.any() else ())
+
+
 class RadialForm(NamedTuple):
     """A kernel as profile(‖z − z′‖²), with first-order rows moved to the coordinates z."""
 
@@ -51,8 +58,12 @@ class Covariance(ABC):
         """
 
     @abstractmethod
-    def check(self, order: int, X: Tensor | None) -> None:
-        """Refuse an order of derivative that the kernel lacks. `X` are typical points."""
+    def check(self, order: int, probe: Rows | None) -> None:
+        """Refuse an order of derivative that the kernel lacks.
+
+        Args:
+            probe: Typical points, with a ray along all the inputs that are differentiated.
+        """
 
     def radial_form(self, rows: Rows) -> RadialForm | None:
         """The structure that the fast solvers need, if the kernel has it."""
@@ -60,7 +71,11 @@ class Covariance(ABC):
 
     def matrix(self, a: Rows, b: Rows) -> Tensor:
         """cov(a, b), `(..., a.size, b.size)`."""
-        return a.flatten(b.flatten(self.block(a, b, Pairing.ALL, 1.0)), -3)
+        left, right = a.terms, b.terms
+        matrix = a.collect(
+            left.flatten(right.flatten(self.block(left, right, Pairing.ALL, 1.0)), -3)
+        )
+        return matrix if right is b else b.collect(matrix.mT).mT
 
     def cross(self, a: Rows, blocks: Sequence[Rows]) -> Tensor:
         """`matrix` against several blocks, side by side."""
@@ -73,4 +88,7 @@ class Covariance(ABC):
 
     def diagonal(self, a: Rows, b: Rows | None = None) -> Tensor:
         """The diagonal of cov(a, b), `(..., a.size)`; by default the variances of `a`."""
-        return a.flatten(self.block(a, b or a, Pairing.DIAGONAL, 1.0)[..., 0, 0])
+        b = b or a
+        if isinstance(a, Sums) and isinstance(b, Sums):
+            a, b = a.paired(b)
+        return a.totals(a.terms.flatten(self.block(a.terms, b, Pairing.DIAGONAL, 1.0)[..., 0, 0]))

@@ -8,7 +8,8 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from ..operators import Operator, as_operators
-from ..rows import rows_for
+from ..sums import sums_for
+from .covariance import probe_at
 from .translate import covariance_of
 
 
@@ -52,7 +53,7 @@ class DerivativeKernel(Kernel):
             raise ValueError("DerivativeKernel does not support last_dim_is_batch.")
         dtype = torch.promote_types(x1.dtype, self.base_kernel.dtype)
         covariance = covariance_of(self.base_kernel)
-        a = rows_for(x1.to(dtype), self.operators)
-        b = a if x2 is x1 else rows_for(x2.to(dtype), self.operators)
-        covariance.check(self.order, a.X)
+        a = sums_for(x1.to(dtype), self.operators)
+        b = a if x2 is x1 else sums_for(x2.to(dtype), self.operators)
+        covariance.check(self.order, probe_at(a.X, a.terms.moved()))
         return covariance.diagonal(a, b) if diag else covariance.matrix(a, b)

@@ -9,10 +9,12 @@ from torch.distributions import Gamma
 
 from ..calculus import Function
 from .additive import Additive
-from .combinations import Mapped, Product, Scaled, Sum
+from .affine import Affine
+from .combinations import Mapped, Product, Scaled, Sum, Weighted
 from .covariance import Covariance
 from .formulas import Matern
 from .radial import Gaussians, Radial, rbf_profile
+from .symmetric import Symmetric
 from .translate import RationalQuadratic
 
 
@@ -25,6 +27,13 @@ def random_features(covariance: Covariance, X: Tensor, count: int) -> Function:
         case Mapped(inner):
             features = random_features(inner, covariance.image(X), count)
             return lambda x: features(covariance.image(x))
+        case Symmetric(inner, kernel):
+            features, group = random_features(inner, X, count), kernel.permutations
+            return lambda x: reduce(torch.add, (features(x[..., p]) for p in group)) / len(group)
+        case Weighted(inner, weights):
+            features, rank = random_features(inner, X, count), weights(X).shape[-1]
+            signs = X.new_empty(rank, count).normal_().sign()
+            return lambda x: features(x) * (weights(x.detach()) @ signs)
         case Sum(first, second):
             one = random_features(first, X, count // 2)
             other = random_features(second, X, count - count // 2)
@@ -32,6 +41,9 @@ def random_features(covariance: Covariance, X: Tensor, count: int) -> Function:
         case Product(first, second):
             one, other = random_features(first, X, count), random_features(second, X, count)
             return lambda x: math.sqrt(count) * one(x) * other(x)
+        case Affine():
+            draws = X.new_empty(1 + X.shape[-1], count).normal_() / math.sqrt(count)
+            return lambda x: draws[0] + x @ draws[1:]
         case Additive(terms):
             return _additive_features(*terms(), count)
         case Radial(profile=Gaussians(scales)):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from gpytorch.kernels import Kernel
-from linear_operator import to_dense
+from linear_operator import LinearOperator, to_dense
 from torch import Tensor
 
 from ..calculus import directional, elementwise_derivatives
@@ -52,9 +52,9 @@ class Formula(Covariance):
         return factor * flat.movedim(0, -2).reshape(*batch, *a.shape, *b.shape)
 
     @torch.no_grad()
-    def check(self, order: int, X: Tensor | None) -> None:
+    def check(self, order: int, probe: Rows | None) -> None:
         """A derivative's variance must be the limit of its covariance with nearby points."""
-        if X is None or X.shape[-2] == 0:
+        if probe is None or (X := probe.X).shape[-2] == 0:
             return
         x, spread = X[..., :1, :], X.amax(-2, keepdim=True) - X.amin(-2, keepdim=True)
         ray = torch.where(spread > 0, spread, 1)
@@ -73,7 +73,7 @@ class Profile(Radial):
     """A radial kernel whose profile comes from the user."""
 
     @torch.no_grad()
-    def check(self, order: int, X: Tensor | None) -> None:
+    def check(self, order: int, probe: Rows | None) -> None:
         """The profile's derivatives at 0 must be the limits of those nearby."""
         lengthscale: Tensor = self.kernel.lengthscale  # type: ignore[assignment,union-attr]
         s = lengthscale.new_tensor([[0, 1e-7]]).double().expand(*lengthscale.shape[:-2], 1, 2)
@@ -89,8 +89,11 @@ class Matern(Radial):
 
     nu: float
 
-    def check(self, order: int, X: Tensor | None) -> None:
-        if order > self.nu:
+    def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        return _up_to_order(self.nu, super().block, a, b, pairing, factor)
+
+    def check(self, order: int, probe: Rows | None) -> None:
+        if order > self.nu and _is_moved(probe):
             raise ValueError(
                 f"{self.name} with nu={self.nu} has no derivative of order {order}; "
                 f"use HalfIntegerMaternKernel(nu={order + 0.5}) or a smoother kernel."
@@ -104,19 +107,40 @@ class ValuesOnly(Covariance):
     kernel: Kernel
 
     def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
-        self.check(len(a.slots) + len(b.slots), None)
+        return _up_to_order(0, self._of_values, a, b, pairing, factor)
+
+    def _of_values(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
         batch = torch.broadcast_shapes(a.X.shape[:-2], b.X.shape[:-2])
         x1, x2 = a.X.expand(*batch, -1, -1), b.X.expand(*batch, -1, -1)
-        if pairing is Pairing.DIAGONAL:
-            return factor * self.kernel.forward(x1, x2, diag=True)[..., None, None, None]
-        return factor * to_dense(self.kernel.forward(x1, x2))[..., :, None, :, None]
+        if pairing is Pairing.ALL:
+            return factor * to_dense(self.kernel.forward(x1, x2))[..., :, None, :, None]
+        found = self.kernel.forward(x1, x2, diag=True)
+        if isinstance(found, LinearOperator):  # some kernels ignore `diag`
+            found = found.diagonal(dim1=-2, dim2=-1)
+        return factor * found[..., None, None, None]
 
-    def check(self, order: int, X: Tensor | None) -> None:
-        if order > 0:
+    def check(self, order: int, probe: Rows | None) -> None:
+        if order > 0 and _is_moved(probe):
             raise ValueError(
                 f"{type(self.kernel).__name__} cannot be differentiated safely. "
-                "Write it as a subclass of RadialKernel or SmoothKernel."
+                "Write it as a subclass of RadialKernel or SmoothKernel, or keep it to columns "
+                "with no derivatives by active_dims."
             )
+
+
+def _is_moved(probe: Rows | None) -> bool:
+    return probe is None or any(slot.ray.any() for slot in probe.slots)
+
+
+def _up_to_order(
+    highest: float, block: Callable, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float
+) -> Tensor:
+    """`block`, for rows that `check` lets past the `highest` order since their rays are zero."""
+    lower = [replace(rows, slots=()) if len(rows.slots) > highest else rows for rows in (a, b)]
+    result = block(*lower, pairing, factor)
+    for rows, own, side in zip((a, b), lower, (pairing.left, pairing.right), strict=True):
+        result = result if own is rows else result * side(rows.value_part())
+    return result
 
 
 def _in_reverse(

@@ -83,7 +83,7 @@ class Radial(Covariance):
         terms = [factor * term[..., :, None, :, None] for term in terms]
         return _Expansion(a, b, pairing, terms).total()
 
-    def check(self, order: int, X: Tensor | None) -> None:
+    def check(self, order: int, probe: Rows | None) -> None:
         """Every order exists; subclasses that may lack some say so."""
 
     def radial_form(self, rows: Rows) -> RadialForm:

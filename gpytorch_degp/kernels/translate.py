@@ -16,6 +16,7 @@ from .custom import HalfIntegerMaternKernel, RadialKernel, SmoothKernel, WarpedK
 from .formulas import Formula, Matern, Profile, ValuesOnly
 from .matern import matern_profile
 from .radial import Radial, rbf_profile
+from .symmetric import Symmetric, SymmetricKernel
 from .warps import InputWarp
 
 
@@ -72,6 +73,8 @@ def _of_forward(kernel: stock.Kernel) -> Covariance:
             return Formula(kernel, partial(_constant, kernel))
         case SmoothKernel.forward:
             return Formula(kernel, kernel.formula)
+        case SymmetricKernel.forward:
+            return Symmetric(covariance_of(kernel.base_kernel), kernel)
         case WarpedKernel.forward:
             return warped(covariance_of(kernel.base_kernel), kernel.feature_map)
     return ValuesOnly(kernel)
@@ -111,5 +114,4 @@ def _constant(kernel: stock.ConstantKernel, x1: Tensor, x2: Tensor) -> Tensor:
 
 
 def _select(dims: Tensor, rows: Rows) -> list[Rows]:
-    dims = dims.reshape(-1)
-    return [rows.mapped(rows.X[..., dims], lambda ray: ray[..., dims])]
+    return [rows.on_columns(dims.reshape(-1))]

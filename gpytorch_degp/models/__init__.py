@@ -2,6 +2,7 @@
 
 from . import paths  # noqa: F401  (registers the models with BoTorch's pathwise sampling)
 from .derivative_gp import DerivativeGP
+from .multi_output import MultiOutputGP
 from .multi_submodel import MultiSubmodel
 
-__all__ = ["DerivativeGP", "MultiSubmodel"]
+__all__ = ["DerivativeGP", "MultiOutputGP", "MultiSubmodel"]

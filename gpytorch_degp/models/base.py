@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, Self
 
@@ -20,11 +20,18 @@ from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from ..arrays import ArrayLike, as_points
+from ..categories import with_codes
 from ..dataset import Dataset
+from ..kernels.covariance import probe_at
+from ..kernels.discrete import Discrete
 from ..kernels.terms import Terms
 from ..labels import Labels, in_column_order, labels_of
+from ..observations import Table
 from ..operators import Operator, Partial, as_operators
-from ..rows import Rows, rows_for
+from ..rows import Rows
+from ..sums import sums_for
+from .bounds import FITTED_CLEARANCE, Bounds
+from .columns import Roles, check_categories
 from .description import description, distrust
 from .fingerprint import fingerprint
 from .hyperpriors import own_penalty, registered_penalty
@@ -54,6 +61,9 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
     output_warp: OutputWarp
     chooses_output_warp: bool
     scaling: Scaling
+    discrete: Discrete | None
+    roles: Roles
+    bounds: Sequence[Table]
     record: Record
     variance_scale: Tensor
     has_default_kernel: bool
@@ -82,8 +92,10 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
         """The model's own modules, put together as `structure` says."""
         warp = self.warp.map if structure.warp else None
         output = self.output_warp if structure.output_warp else None
-        kernel, mean = self.covar_module, self.mean_module
-        return Prior(kernel, mean, warp, self.terms, structure.form, output, scaling, noise)
+        kernel, mean, terms = self.covar_module, self.mean_module, self.terms
+        return Prior(
+            kernel, mean, warp, terms, structure.form, output, scaling, noise, self.discrete
+        )
 
     @property
     def trusted_data(self) -> Dataset:
@@ -257,6 +269,10 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
 
     def _details(self) -> dict[str, str]:
         details = {"structure": self.described(), "warp": self.warp.chosen or "none"}
+        details |= self.roles.described(self.data.points, self.columns)
+        if self.bounds:
+            limited = (~table.values.isnan().all(-1) for table in self.bounds)
+            details["bounds"] = f"{sum(int(each.sum()) for each in limited)}"
         if sentences := self.distrusted():
             details["distrusted"] = " ".join(sentences)
         return details
@@ -267,6 +283,14 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
 
     def new_predictor(self, prior: Prior) -> Predictor:
         """Factorised afresh."""
+        predictor = self.given_data(prior)
+        if not self.bounds:
+            return predictor
+        calibrated = self.has_default_kernel and self.record.searched_points
+        return Bounds(self.bounds).imposed(predictor, FITTED_CLEARANCE if calibrated else 1.0)
+
+    def given_data(self, prior: Prior) -> Predictor:
+        """`new_predictor`, without any bounds or fantasies."""
         latent = self.inference.predictor(prior)
         if prior.is_linear:
             return latent
@@ -297,7 +321,11 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
 
     def _points(self, X: ArrayLike) -> Tensor:
         ordered = in_column_order(X, "X", self.columns)
-        return as_points(ordered, "X", self.data.dim, self.data.points.device).clone()
+        coded = with_codes(ordered, self.roles.names)
+        points = as_points(coded, "X", self.data.dim, self.data.points.device).clone()
+        if self.discrete is not None:
+            check_categories(points, self.discrete, self.scaling, self.columns)
+        return points
 
     def _labels(self, X: ArrayLike) -> Labels:
         """Those that data and rays at the points `X` must match."""
@@ -310,13 +338,17 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
         return [operator.matched(labels) for operator in as_operators(operators)]
 
     def _rows(self, X: ArrayLike, operators: Operator | Iterable[Operator] | None) -> Rows:
-        rows = rows_for(self._points(X), self._operators(X, operators))
-        if len(rows.slots) > self.data.max_order:
-            self._check_order(len(rows.slots))
+        rows = sums_for(self._points(X), self._operators(X, operators))
+        if rows.terms.slots and not self.has_default_kernel:
+            order, moved = len(rows.terms.slots), rows.terms.moved()
+            if order > self.data.max_order or (moved & ~self.data.moved).any():
+                self._check_order(order, moved)
         return rows
 
-    def _check_order(self, order: int) -> None:
-        self.prior.covariance.check(order, self.data.points if len(self.data) else None)
+    def _check_order(self, order: int, moved: Tensor) -> None:
+        """Refuse derivatives of `order`, along the inputs `moved`, that the kernel lacks."""
+        points = self.data.points if len(self.data) else self.scaling.lower[None]
+        self.prior.covariance.check(order, probe_at(points, moved))
 
 
 def check_marginal(mll: MarginalLogLikelihood) -> None:

@@ -13,15 +13,19 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ..arrays import ArrayLike, as_points, common_device
+from ..categories import categories_in, with_codes
 from ..dataset import Dataset
+from ..kernels.parts import swapped_axes
 from ..kernels.terms import Terms
 from ..kernels.warps import AsinhWarp, KumaraswamyWarp
-from ..labels import Names, labels_of
-from ..observations import Observed, Table, copied, tables_at
+from ..labels import Labels, Names, labels_of
+from ..observations import Bounded, Layout, Observed, Table, copied, tables_at
 from ..operators import Operator
-from ..rows import Rows, rows_for
+from ..rows import Rows
 from ..solvers.span import is_wide
+from ..sums import sums_for
 from .base import DerivativeModel
+from .columns import Roles, as_list, check_categories
 from .hyperpriors import typical_lengthscale
 from .inference import Inference, Iterated
 from .near_repeats import near_repeat_scatter
@@ -29,7 +33,7 @@ from .noise import Noise, repeat_scatter
 from .outputs import OutputWarp, check_logarithm, logarithm_of
 from .predictors import Predictor, conditioned
 from .prior import OptionalWarp, Prior
-from .scaling import Scaling, check_same_order
+from .scaling import Scaling, check_same_order, ranges_for
 from .structure import RELEASE_0_1, Record, Structure
 
 SUBSET_ROWS = 3200  # from which the iterative solver takes its hyperparameters
@@ -49,7 +53,11 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         grad: Gradients at `train_X`, `(n, d)`.
         grad_var: Their known noise variances: a number, `(n, 1)`, `(1, d)` or `(n, d)`.
         hess: Hessians at `train_X`, `(n, d, d)`.
-        derivatives: Any other data, as a list of `Observed`.
+        derivatives: Any other data, as a list of `Observed` and `Bounded`.
+        cat_dims: The columns that hold a category's code, by number or name. The covariance
+            between categories is learned. A frame's categorical columns are found by their dtype.
+        fidelity_dim: The column that holds a level of fidelity; the highest is the real thing.
+            Gradients may leave out these columns, and any entries for them are ignored.
         covar_module: The kernel of f. By default, a scaled RBF with one lengthscale per input.
         mean_module: A GPyTorch mean, a `Trend` or any smooth module. By default, a constant.
         noise: For rows with no stated variance. With `"auto"`, `fit` learns a level for each
@@ -65,6 +73,9 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
             hyperparameters from a subset of the points.
     """
 
+    roles = Roles()
+    bounds = ()
+
     @torch.inference_mode(False)  # parameters made in that mode could never be trained
     def __init__(
         self,
@@ -75,7 +86,9 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         grad: ArrayLike = None,
         grad_var: ArrayLike = None,
         hess: ArrayLike = None,
-        derivatives: Iterable[Observed] = (),
+        derivatives: Iterable[Observed | Bounded] = (),
+        cat_dims: Iterable[Any] = (),
+        fidelity_dim: Any = None,
         covar_module: Kernel | None = None,
         mean_module: Module | None = None,
         noise: Literal["auto", "exact"] = "auto",
@@ -93,8 +106,11 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         given = {"train_Y": train_Y, "train_Yvar": train_Yvar}
         given |= {"grad": grad, "grad_var": grad_var, "hess": hess}
         device, labels = common_device({"train_X": train_X, **given}), labels_of(train_X)
-        X = as_points(train_X, "train_X", device=device)
-        tables = tables_at(X, labels, given, derivatives)
+        categories = categories_in(train_X, declared=[*as_list(cat_dims), fidelity_dim])
+        X = as_points(with_codes(train_X, categories), "train_X", device=device)
+        self.columns = labels.columns
+        self.roles = Roles.of(cat_dims, fidelity_dim, train_X, X.shape[-1], categories)
+        tables, bounds = self._tables_at(X, labels, given, derivatives)
         if any(table.batch_shape for table in tables):
             raise ValueError(
                 f"The data has batch dimensions: train_X is {tuple(X.shape)} and train_Y is "
@@ -103,16 +119,24 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         self._set_data(copied(tables, device), solver)
         if output_warp == "log":
             check_logarithm(self.data, whole=True)
-        self.columns = labels.columns
+        self.bounds = copied(bounds, device)
         self._add_modules(covar_module, mean_module, noise, warp, output_warp, normalize)
 
     @classmethod
-    def from_tables(cls, tables: list[Table], columns: Names, solver: str, **options: Any) -> Self:
+    def from_tables(
+        cls,
+        tables: list[Table],
+        bounds: list[Table],
+        columns: Names,
+        roles: Roles,
+        solver: str,
+        **options: Any,
+    ) -> Self:
         """For data that has been checked before, as a stored model's has."""
         model = cls.__new__(cls)
         DerivativeModel.__init__(model)
         model._set_data(tables, solver)
-        model.columns = columns
+        model.bounds, model.columns, model.roles = bounds, columns, roles
         model._add_modules(**options)
         return model
 
@@ -133,6 +157,7 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         super().__setstate__(state)
         if "record" not in self._modules:  # pickled by release 0.1
             self.chooses_output_warp, self.scaling.logarithmic = True, False
+            self.discrete = None
             self._add_structure()
             self.record.set_extra_state(RELEASE_0_1)
             self.likelihood.follows_kernel = is_wide(self.data)
@@ -185,7 +210,7 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         X: ArrayLike,
         Y: ArrayLike,
         grad: ArrayLike = None,
-        derivatives: Iterable[Observed] = (),
+        derivatives: Iterable[Observed | Bounded] = (),
         *,
         noise: ArrayLike = None,
         grad_var: ArrayLike = None,
@@ -199,7 +224,13 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
             noise: Known variances of `Y`. The other arguments are as for the constructor.
         """
         given = {"Y": Y, "noise": noise, "grad": grad, "grad_var": grad_var, "hess": hess}
-        return self._given(tables_at(self._points(X), self._labels(X), given, derivatives))
+        tables, bounds = self._tables_at(self._points(X), self._labels(X), given, derivatives)
+        for table in (*tables, *bounds) if self.discrete is not None else ():
+            check_categories(table.X, self.discrete, self.scaling, self.columns)
+        model = self._given(tables)
+        if bounds:
+            model.bounds, model._cache = [*self.bounds, *copied(bounds, self.train_X.device)], None
+        return model
 
     def get_fantasy_model(
         self, inputs: Tensor, targets: Tensor, noise: Tensor | None = None
@@ -237,9 +268,21 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         variances = posterior.noise / self.predictor().prior.noise.stated_inflation
         return self._given([Table(X, listed, values, variances)], measured=False)
 
+    def _tables_at(
+        self, X: Tensor, labels: Labels, given: dict[str, ArrayLike], derivatives: Any
+    ) -> tuple[list[Table], list[Table]]:
+        """The measurements, and the bounds."""
+        layout = Layout(self.roles.names, self.roles.axes)
+        tables, bounds = tables_at(X, labels, layout, given, derivatives)
+        limits = (self.roles.without_slopes(table) for table in bounds)
+        return (
+            [self.roles.without_slopes(table) for table in tables],
+            [table for table in limits if not table.values.isnan().all()],
+        )
+
     def _given(self, tables: list[Table], measured: bool = True) -> Self:
         """With `tables` too. Unlike fantasies, `measured` ones have the faults of their sources."""
-        self._check_order(max(operator.order for table in tables for operator in table.operators))
+        self._check_tables(tables)
         model, trust = self.clone().eval(), self.record.structure.trust
         trusted = [trust.applied(table) for table in tables] if measured and trust else tables
         if self._fantasies or any(table.batch_shape for table in tables):
@@ -259,11 +302,23 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
             model._remember(_conditioned(self.predictor(), copied(trusted, self.train_X.device)))
         return model
 
+    def _check_tables(self, tables: Iterable[Table]) -> None:
+        """Refuse derivatives that the kernel lacks, among the data and `tables`."""
+        if self.has_default_kernel:
+            return
+        order, moved = self.data.max_order, self.data.moved
+        for X, operators, values, _ in tables:
+            seen = ~values.isnan().all(list(range(values.ndim - 1)))
+            if used := [o for o, is_seen in zip(operators, seen.tolist(), strict=True) if is_seen]:
+                rows = sums_for(X, used).terms
+                order, moved = max(order, len(rows.slots)), moved | rows.moved()
+        self._check_order(order, moved)
+
     def new_predictor(self, prior: Prior) -> Predictor:
         return _conditioned(super().new_predictor(prior), self._fantasies)
 
     def _shared(self) -> list[object]:
-        return [self.data, self._loss_data, *self._tables, *self._fantasies]
+        return [self.data, self._loss_data, *self._tables, *self._fantasies, *self.bounds]
 
     def _set_data(self, tables: list[Table], solver: str) -> None:
         self._tables, self.data, self.solver = tables, Dataset.from_tables(tables), solver
@@ -273,7 +328,7 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
     def _observed_values(self) -> tuple[Tensor, Tensor]:
         batch, points, values = self.batch_shape, [], []
         for table in (*self._tables, *self._fantasies):
-            for i in (i for i, operator in enumerate(table.operators) if operator.order == 0):
+            for i in (i for i, operator in enumerate(table.operators) if operator.group == 0):
                 column = table.values[..., i].expand(*batch, -1)
                 seen = ~column.isnan().reshape(batch.numel(), column.shape[-1]).any(0)
                 points.append(table.X.expand(*batch, -1, -1)[..., seen, :])
@@ -290,7 +345,10 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         normalize: bool | str,
     ) -> None:
         modelled = logarithm_of(self.data) if output_warp == "log" else self.data
-        self.scaling = Scaling(modelled, normalize, logarithmic=output_warp == "log")
+        if not isinstance(covar_module, Kernel | None):
+            raise ValueError(f"covar_module is {covar_module!r}; expected a GPyTorch Kernel.")
+        self.scaling = Scaling(modelled, normalize, output_warp == "log", covar_module)
+        self.discrete = self.roles.module(self.data.points, self.scaling)
         self.likelihood = Noise(modelled, self.scaling.span, learned=noise == "auto")
         self.covar_module = _default_kernel(self.scaling) if covar_module is None else covar_module
         self.has_default_kernel = covar_module is None
@@ -321,7 +379,8 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
                 raise ValueError(f"{name} is {module!r}; expected a module with no batch shape.")
             _make_trainable(module)
             module.to(self.train_X)
-        self._check_order(self.data.max_order)
+        self._check_scaling()
+        self._check_tables(self.bounds)
         with torch.no_grad():
             prior, one = self.prior, Rows(self.scaling.lower[None])
             prior.covariance.diagonal(one), prior.mean(one)  # these refuse the wrong dimension
@@ -331,6 +390,17 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
                     "observations; expected a lower degree or more data."
                 )
 
+    def _check_scaling(self) -> None:
+        scaling, kernel = self.scaling, self.covar_module
+        if self.warp.enabled and swapped_axes(kernel, self.data.dim):
+            raise ValueError("A warp of each input would undo a SymmetricKernel; use warp=None.")
+        ranges = scaling.lower, scaling.span
+        if scaling.scales_inputs and not all(map(torch.equal, ranges_for(kernel, *ranges), ranges)):
+            raise ValueError(
+                "A SymmetricKernel or an IndexKernel decides how inputs are scaled; expected it as "
+                "the constructor's covar_module."
+            )
+
     def _details(self) -> dict[str, str]:
         return {**super()._details(), "solver": self.solver}
 
@@ -339,13 +409,14 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         if (device := self.variance_scale.device) != self.train_X.device:
             self._tables = copied(self._tables, device)
             self._fantasies = copied(self._fantasies, device)
+            self.bounds = copied(self.bounds, device)
             self.data, self._loss_data = self.data.to(device), self._loss_data.to(device)
         return self
 
 
 def _conditioned(predictor: Predictor, tables: Iterable[Table]) -> Predictor:
     for X, operators, values, variances in tables:
-        rows = rows_for(X, operators)
+        rows = sums_for(X, operators)
         predictor = conditioned(predictor, rows, rows.flatten(values), rows.flatten(variances))
     return predictor
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..dataset import find_rows
+from ..operators import SUMS
 from .prior import Prior
 from .structure import Structure
 from .trust import Outlier, Source, Trust
@@ -17,7 +18,7 @@ BENT = 0.5  # a warp whose slope changes by e to less than this is not worth a m
 
 
 def noun(order: int) -> str:
-    return f"derivatives of order {order}" if order else "values"
+    return {0: "values", SUMS: "sums of operators"}.get(order, f"derivatives of order {order}")
 
 
 @torch.no_grad()
@@ -35,6 +36,7 @@ def description(prior: Prior, structure: Structure, columns: list[Any] | None) -
     if form.additive:
         shares, full = terms.shares(), prior.kernel.base_kernel.lengthscale[0] / terms.unit
         own = shares[1:] * (-2 * terms.single_log_lengthscale).exp()
+        own[[] if prior.discrete is None else prior.discrete.axes] = 0
         found.append(f"additive in {_inputs(own / (own + shares[0] / full**2), NOTABLE, columns)}")
     if form.subspace:
         found.append(f"varies mostly along {form.subspace} direction{'s' * (form.subspace > 1)}")
@@ -51,6 +53,8 @@ def distrust(trust: Trust, train_X: Tensor, columns: list[Any] | None) -> list[s
     """One sentence for each exception in `trust`: which rows or inputs, and why."""
 
     def named(source: Source) -> str:
+        if source.order == SUMS:
+            return f"The {noun(SUMS)}"
         if source.axis is None:
             return f"The {noun(source.order)} for all inputs ({_listed(range(train_X.shape[-1]))})"
         label = f" ({columns[source.axis]})" if columns else ""

@@ -41,14 +41,14 @@ class Ensemble(Predictor):
         return member
 
     def mean(self, rows: Rows) -> Tensor:
-        flat = rows.unbatched()
+        flat = rows.terms.unbatched()
         total = self.trend.mean(flat)
         for cross, weights in self._product_rule(flat):
             total = total + (cross @ self.coefficients.mT * weights).sum(-1)
-        return total.view(*rows.batch_shape, rows.size)
+        return rows.totals(total.view(*rows.terms.batch_shape, rows.terms.size))
 
     def explained(self, rows: Rows) -> Factors:
-        flat, trend = rows.unbatched(), self.trend
+        flat, trend = rows.terms.unbatched(), self.trend
         terms = self._product_rule(flat)
         cross, weights = next(terms)
         linear = self.solver.blend(cross, weights)
@@ -58,9 +58,8 @@ class Ensemble(Predictor):
             gap = self.prior.basis(flat) - linear @ trend.basis.mT
             linear = linear + unwhiten(whiten(gap, trend.factor), trend.factor) @ trend.solved_basis
         rest = cross - symmetric(self._product, linear) - self.solver.padding * linear
-        linear, cross, rest = (
-            part.unflatten(0, (*rows.batch_shape, rows.size)) for part in (linear, cross, rest)
-        )
+        shape = (*rows.terms.batch_shape, rows.terms.size)
+        linear, cross, rest = (rows.collect(p.unflatten(0, shape)) for p in (linear, cross, rest))
         return [(linear, cross), (rest, linear)]
 
     def _product_rule(self, rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:

@@ -35,6 +35,10 @@ def own_penalty(prior: Prior, default_kernel: bool) -> Tensor:
             terms.single_log_lengthscale, SINGLE_SPREAD, MEAN_LENGTHSCALE_SPREAD
         )
         total = total + _pooled(terms.single_logit, *SHARE_SPREADS)
+    if (discrete := prior.discrete) is not None:
+        total = total + discrete.penalty()
+        if discrete.log_lengthscale.numel():
+            total = total + _pooled(discrete.log_lengthscale, SINGLE_SPREAD, LENGTHSCALE_SPREAD)
     return total
 
 

@@ -80,6 +80,11 @@ class Inference:
         return self
 
     @property
+    def informing(self) -> Dataset:
+        """The rows whose density the evidence is."""
+        return self.data
+
+    @property
     def takes_batches(self) -> bool:
         """Whether it pays to compute the evidence for many hyperparameters in one pass."""
         return len(self.data) <= largest_batched(self.data.points.device)
@@ -105,6 +110,12 @@ class Inference:
         """The same on the rows in `mask`."""
         return self if mask.all() else self._on(self.data.select(mask), self.data.point[mask])
 
+    def constrained(self, rows: Tensor, laws: Tensor) -> "Inference":
+        """With the evidence of the `rows` given the `laws`; both are masks."""
+        if not (laws.any() and rows.any()):
+            return self.select(rows)
+        return Constrained(self.data.select(rows | laws), laws[self.data.selection(rows | laws)])
+
     def with_numbers(self, data: Dataset) -> Self:
         """The same on `data`, which has these rows in other units or with other results."""
         return self._on(data, self.data.point)
@@ -124,6 +135,41 @@ class Inference:
     def _on(self, data: Dataset, points: Tensor) -> Self:
         """The same on `data`, whose points are those numbered in `points`."""
         return replace(self, data=data)
+
+
+@dataclass(frozen=True, eq=False)
+class Constrained(Inference):
+    """For training on data that obeys laws: its evidence is p(data, laws)/p(laws)."""
+
+    laws: Tensor  # (N,): a mask
+
+    def evidence(self, prior: Prior, vectors: Tensor) -> Evidence:
+        whole = super().evidence(prior, vectors)
+        given = self._laws.evidence(prior, vectors[..., self._law_rows])
+        logdet, gram = whole.logdet - given.logdet, whole.gram - given.gram
+        return Evidence(logdet, gram, whole.count - given.count)
+
+    def derivative_share(self, evidence: Evidence) -> Tensor:
+        return self.data.values.new_ones(())
+
+    def scout(self, scaling: Scaling) -> Inference:
+        if len(self.data) <= CHEAP_ROWS:
+            return self
+        # Each kind has its own share, or many laws would crowd out the few data.
+        parts = [self.data.sample(CHEAP_ROWS // 2, among=kind) for kind in (~self.laws, self.laws)]
+        return self.constrained(*parts)
+
+    @cached_property
+    def informing(self) -> Dataset:
+        return self.data.select(~self.laws)
+
+    @cached_property
+    def _laws(self) -> Inference:
+        return Inference(self.data.select(self.laws))
+
+    @cached_property
+    def _law_rows(self) -> Tensor:
+        return self.data.selection(self.laws)
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,6 +216,9 @@ class Grouped(Inference):
     @property
     def takes_batches(self) -> bool:
         return False
+
+    def constrained(self, rows: Tensor, laws: Tensor) -> Inference:
+        return self.select(rows)
 
     def scout(self, scaling: Scaling) -> Inference:
         if len(self.data) <= CHEAP_ROWS:

@@ -47,6 +47,9 @@ class MultiSubmodel(DerivativeModel):
     output_warp = _of_model("output_warp")
     chooses_output_warp = _of_model("chooses_output_warp")
     scaling = _of_model("scaling")
+    discrete = _of_model("discrete")
+    roles = _of_model("roles")
+    bounds = _of_model("bounds")
     record = _of_model("record")
     has_default_kernel = _of_model("has_default_kernel")
     train_X = _of_model("train_X")
@@ -60,6 +63,8 @@ class MultiSubmodel(DerivativeModel):
         super().__init__()
         if not isinstance(model, DerivativeGP) or model.batch_shape or not len(model.data):
             raise ValueError("model must be a DerivativeGP that has data, and no batches of it.")
+        if model.bounds:
+            raise NotImplementedError("MultiSubmodel cannot take Bounded; use the DerivativeGP.")
         if distributed and not torch.distributed.is_initialized():
             raise ValueError("distributed=True needs torch.distributed.init_process_group() first.")
         self.model = model
@@ -122,7 +127,7 @@ class MultiSubmodel(DerivativeModel):
     fantasize = get_fantasy_model = condition_on_observations
 
     def _ensemble(self) -> Ensemble:
-        ensemble = self.predictor().latent
+        ensemble = self.predictor().root
         assert isinstance(ensemble, Ensemble)
         return ensemble
 

@@ -1,4 +1,4 @@
-"""Noise on the rows: as stated, or else one learned level for each order of derivative."""
+"""Noise on the rows: as stated, or else one learned level for each order and for sums."""
 
 import math
 from dataclasses import dataclass
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from ..dataset import Dataset
 from ..kernels.covariance import Covariance
-from ..operators import MAX_ORDER
+from ..operators import SUMS
 from ..rows import Rows, Slot
 from ..solvers.solver import System
 from ..solvers.span import is_wide
+from ..sums import Sums
 from .scaling import Float64, value_moments
 
 ROUNDING = 1e-6  # relative; numbers that differ by less are the same result
@@ -44,7 +45,7 @@ class Noise(Float64, _GaussianLikelihoodBase):
 
     @property
     def levels(self) -> Tensor:
-        """Each order's standard deviation as a share of its size, `(..., MAX_ORDER + 1)`."""
+        """Each order's standard deviation as a share of its size, `(..., SUMS + 1)`."""
         return self.log_level.exp() * self.active
 
     @property
@@ -65,6 +66,16 @@ class Noise(Float64, _GaussianLikelihoodBase):
         self.log_level[new] = scatter[new].log()
         return bool(new.any())
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for tensor in self.size, self.active, self.log_level:
+            tensor.data = _with_sums(tensor.data)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for key in state_dict.keys() & {prefix + name for name in ("size", "active", "log_level")}:
+            state_dict[key] = _with_sums(state_dict[key])
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def _shaped_noise_covar(self, base_shape: torch.Size, *params: Any, **kwargs: Any) -> Any:
         return DiagLinearOperator(kwargs.get("noise", self.noise).expand(base_shape))
 
@@ -75,7 +86,7 @@ class RowNoise:
 
     module: Noise
     span: Tensor  # (d,): the data's range
-    size: Tensor  # (MAX_ORDER + 1,): as the module's, in the units of the data
+    size: Tensor  # (SUMS + 1,): as the module's, in the units of the data
     y_variance: Tensor  # in the same units
     inflation: Tensor | float = 1.0  # the calibration of the learned noise
     stated_inflation: Tensor | float = 1.0
@@ -101,14 +112,15 @@ class RowNoise:
             by_axis = (by_order[1] / unit**2).scatter_reduce(
                 0, data.axes[partial], noise[partial], "mean", include_self=False
             )
-        lengths = torch.ones_like(rows.value_part())
-        order = torch.zeros_like(lengths)
-        for ray, idle in rows.slots:
-            idle = torch.zeros_like(order) if idle is None else idle
-            lengths, order = lengths * ((ray / unit).square().sum(-1) + idle), order + 1 - idle
-        result = by_order[order.long()] * lengths
-        if rows.slots:
-            result = torch.where(order == 1, rows.slots[0].ray.square() @ by_axis, result)
+        plain = rows.first_terms if isinstance(rows, Sums) else rows
+        squares, order = _squared_lengths(plain, unit)
+        result = by_order[order] * squares
+        if plain.slots:
+            result = torch.where(order == 1, plain.slots[0].ray.square() @ by_axis, result)
+        if isinstance(rows, Sums):
+            squares = _squared_lengths(rows.terms, unit)[0].unflatten(-1, (rows.width, -1))
+            own = by_order[SUMS] * (squares * rows.weights**2).sum(-1)
+            result = own.where(rows.summed, result)
         return rows.flatten(result)
 
     def is_isotropic(self, data: Dataset, warped: bool) -> bool:
@@ -138,8 +150,23 @@ class RowNoise:
         return span
 
 
+def _with_sums(by_order: Tensor) -> Tensor:
+    """Models of release 0.1 and of format 1 have no entry for `SUMS`."""
+    return torch.cat([by_order, by_order[-1:]]) if len(by_order) == SUMS else by_order
+
+
+def _squared_lengths(rows: Rows, unit: Tensor) -> tuple[Tensor, Tensor]:
+    """Each operator's product of squared ray lengths in `unit`, and its order; `(..., n, k)`."""
+    squares = torch.ones_like(rows.value_part())
+    order = torch.zeros_like(squares)
+    for ray, idle in rows.slots:
+        idle = torch.zeros_like(order) if idle is None else idle
+        squares, order = squares * ((ray / unit).square().sum(-1) + idle), order + 1 - idle
+    return squares, order.long()
+
+
 def order_sizes(data: Dataset, span: Tensor) -> Tensor:
-    """Each order's root mean square, or the spread for values, `(MAX_ORDER + 1,)`."""
+    """Each order's root mean square, or the spread for values, `(SUMS + 1,)`."""
     size = mean_by_order((data.values / data.ray_lengths(span)).square(), data).sqrt()
     size[0] = spread = value_moments(data, span)[1]
     return torch.where(size > ROUNDING * spread, size, spread)
@@ -160,5 +187,5 @@ def repeat_scatter(data: Dataset, span: Tensor, size: Tensor) -> Tensor:
 
 def mean_by_order(entries: Tensor, data: Dataset) -> Tensor:
     """The mean of `entries`, `(N,)`, over the rows of each order; zero where there are none."""
-    empty = entries.new_zeros(MAX_ORDER + 1)
+    empty = entries.new_zeros(SUMS + 1)
     return empty.scatter_reduce(0, data.orders, entries, "mean", include_self=False)

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..calculus import elementwise_derivatives, partitions
 from ..dataset import Dataset
 from ..kernels.warps import AsinhWarp
+from ..operators import SUMS
 
 Derivatives = Callable[[Tensor, int], list[Tensor]]
 
@@ -54,7 +55,7 @@ def logarithm_of(data: Dataset) -> Dataset:
 
 def is_composable(data: Dataset) -> Tensor:
     """Whether each row has all that `composed` needs at its point, `(N,)`."""
-    complete = data.value_rows >= 0
+    complete = (data.value_rows >= 0) & (data.orders != SUMS)
     for order in range(2, data.max_order + 1):
         for part in {part for parts in partitions(order) for part in parts}:
             complete &= (data.orders != order) | (data.lower_rows(part) >= 0)
@@ -68,6 +69,8 @@ def check_logarithm(data: Dataset, whole: bool) -> None:
             f'output_warp="log" needs positive values, and the lowest is {values.min():.4g}. '
             'The default, "auto", takes values of either sign.'
         )
+    if whole and data.has_sums:
+        raise ValueError('output_warp="log" cannot take sums of operators as data.')
     if whole and not (complete := is_composable(data)).all():
         point = data.points[data.point[~complete][0]].tolist()
         raise ValueError(

@@ -7,28 +7,29 @@ from botorch.sampling.pathwise import SamplePath
 from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths
 from torch import Tensor
 
-from ..calculus import apply
+from ..calculus import Function, applied_flat
 from ..kernels.features import random_features
 from ..rows import Rows
 from ..solvers.cholesky import unwhiten, whiten
 from .derivative_gp import DerivativeGP
 from .multi_submodel import MultiSubmodel
-from .predictors import Exact
+from .predictors import Conditioned, Exact, Predictor
+from .unwarped import Unwarped
 
 FEATURES = 4096
 
 
-class PosteriorPaths(SamplePath):
+class _LatentPaths:
     """Matheron's rule: a prior sample g, plus the posterior mean given the data y − Lg − ε."""
 
-    def __init__(self, exact: Exact, sample_shape: torch.Size) -> None:
-        super().__init__()
+    def __init__(self, exact: Predictor, sample_shape: torch.Size) -> None:
+        assert isinstance(exact, Exact)
         self.exact, self.sample_shape = exact, sample_shape
         data, noise, trend = exact.data, exact.solver.system.noise, exact.trend
         self.features = random_features(exact.kernel, data.points, FEATURES)
         self.amplitudes = noise.new_empty(sample_shape.numel(), FEATURES).normal_()
         sampled = [
-            piece.flatten(apply(lambda X: self.features(X) @ self.amplitudes.mT, piece), -3)
+            applied_flat(lambda X: self.features(X) @ self.amplitudes.mT, piece)
             for block in data.blocks
             for piece in block.split(512)
         ]
@@ -39,17 +40,46 @@ class PosteriorPaths(SamplePath):
             [exact.solver.solve(errors - shift @ trend.basis), shift], -1
         )
 
+    def __call__(self, X: Tensor) -> Tensor:
+        exact, rows = self.exact, Rows(X)
+        cross = exact.kernel.cross(rows, exact.data.blocks)
+        terms = torch.cat([self.features(X), cross, exact.prior.basis(rows)], -1)
+        weights = torch.cat([self.amplitudes, self.coefficients], -1).view(*self.sample_shape, -1)
+        return exact.mean(rows) + torch.einsum("...nf,...f->...n", terms, weights)
+
+
+def _drawn(predictor: Predictor, sample_shape: torch.Size) -> Function:
+    """Sample functions in the predictor's units, `(..., n, d)` → `(..., n)`."""
+    if isinstance(predictor, Unwarped):
+        latent = _drawn(predictor.latent, sample_shape)
+        return lambda X: predictor.prior.restored(latent(X))
+    if not isinstance(predictor, Conditioned):
+        return _LatentPaths(predictor, sample_shape)
+    base, rows = _drawn(predictor.base, sample_shape), predictor.rows
+    sampled = applied_flat(lambda X: base(X).reshape(-1, len(X)).mT, rows).mT
+    errors = sampled - predictor.base.mean(rows)
+    errors = (errors + predictor.variances.sqrt() * torch.randn_like(errors)) * predictor.seen
+    weights = (predictor.surprise - whiten(errors, predictor.factor)).view(*sample_shape, -1)
+
+    def updated(X: Tensor) -> Tensor:
+        gain = predictor.explained(Rows(X))[-1][0]
+        return base(X) + torch.einsum("...nr,...r->...n", gain, weights)
+
+    return updated
+
+
+class PosteriorPaths(SamplePath):
+    """Functions drawn from a model's posterior, in the user's units."""
+
+    def __init__(self, predictor: Predictor, sample_shape: torch.Size) -> None:
+        super().__init__()
+        self.paths = _drawn(predictor, sample_shape)
+        self.offset, self.unit = predictor.offset, predictor.unit
+
     def forward(self, X: Tensor) -> Tensor:
         """`(..., n, d)` → `(..., n)`. As in BoTorch, the batch broadcasts with the paths."""
-        exact, rows = self.exact, Rows(X.double())
         with torch.set_grad_enabled(X.requires_grad and torch.is_grad_enabled()):
-            cross = exact.kernel.cross(rows, exact.data.blocks)
-            terms = torch.cat([self.features(rows.X), cross, exact.prior.basis(rows)], -1)
-            weights = torch.cat([self.amplitudes, self.coefficients], -1).view(
-                *self.sample_shape, -1
-            )
-            path = exact.mean(rows) + torch.einsum("...nf,...f->...n", terms, weights)
-        return exact.prior.restored(path)
+            return self.offset + self.unit * self.paths(X.double())
 
     def set_ensemble_as_batch(self, ensemble_as_batch: bool) -> None:
         """BoTorch's hook for fully Bayesian models, which these are not."""
@@ -60,16 +90,10 @@ class PosteriorPaths(SamplePath):
 def _draw(model: DerivativeGP, *, sample_shape: torch.Size, **_: Any) -> PosteriorPaths:
     if model.batch_shape:
         raise NotImplementedError("Pathwise samples do not support a batch of fantasy models.")
-    if len(model.inference.data) < len(model.trusted_data):
-        raise NotImplementedError(
-            "Under an output warp, pathwise samples need a value beside each derivative. "
-            "Fit the model again, or use posterior(X).rsample()."
-        )
-    exact = model.predictor().latent
-    if not isinstance(exact, Exact):
-        exact = model.inference.predictor(exact.prior)
-    assert isinstance(exact, Exact)
-    return PosteriorPaths(exact, torch.Size(sample_shape))
+    predictor = model.predictor()
+    if predictor.latent is not predictor.root and not model.bounds:
+        predictor = model.new_predictor(predictor.prior)  # each update would differentiate the last
+    return PosteriorPaths(predictor, torch.Size(sample_shape))
 
 
 @DrawMatheronPaths.register(MultiSubmodel)

@@ -42,6 +42,8 @@ def _is_default(exact: Exact) -> bool:
         and is_constant(prior.mean_module)
         and len(exact.data) > 0
         and exact.data.max_order <= 1
+        and not exact.data.has_sums
+        and prior.discrete is None
     )
 
 

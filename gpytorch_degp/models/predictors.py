@@ -36,6 +36,11 @@ class Predictor(ABC):
         """The posterior of the kernel's own function, before any output warp is undone."""
         return self
 
+    @property
+    def root(self) -> "Predictor":
+        """The `latent` posterior from the model's own solver, before any update."""
+        return self if self.latent is self else self.latent.root
+
     @abstractmethod
     def mean(self, rows: Rows) -> Tensor:
         """`(..., size)`."""
@@ -154,7 +159,7 @@ class Conditioned(Predictor):
         super().__init__(base.prior, base.solver)
         self.base, self.rows, self.updates_left = base, rows, base.updates_left - 1
         self.kernel, self.offset, self.unit = base.kernel, base.offset, base.unit
-        self.rounding = base.rounding
+        self.rounding, self.variances = base.rounding, noise
         self.batch_shape = torch.broadcast_shapes(
             base.batch_shape, rows.batch_shape, values.shape[:-1]
         )
@@ -170,6 +175,10 @@ class Conditioned(Predictor):
             self.factor = cholesky(matrix, noise, prior)
             surprise = (values.nan_to_num() - base.mean(rows)) * self.seen
             self.surprise = whiten(surprise[..., None, :], self.factor)[..., 0, :]
+
+    @property
+    def root(self) -> Predictor:
+        return self.base.root
 
     def noise(self, rows: Rows, stated_too: bool) -> Tensor:
         return self.base.noise(rows, stated_too)

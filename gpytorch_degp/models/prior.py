@@ -9,10 +9,11 @@ from gpytorch.means import Mean
 from torch import Tensor
 from torch.nn import Module
 
-from ..calculus import apply
+from ..calculus import applied_flat
 from ..dataset import Dataset
 from ..kernels.combinations import Mapped, Scaled
 from ..kernels.covariance import Covariance
+from ..kernels.discrete import Discrete
 from ..kernels.terms import Form, Terms
 from ..kernels.translate import covariance_of, warped
 from ..kernels.warps import InputWarp
@@ -54,6 +55,7 @@ class Prior:
     output_warp: OutputWarp | None
     scaling: Scaling
     noise: RowNoise
+    discrete: Discrete | None
     inflation: Tensor | None = None  # multiplies the kernel
 
     @property
@@ -63,6 +65,8 @@ class Prior:
         else:
             covariance = covariance_of(self.kernel)
             covariance = covariance if self.warp is None else warped(covariance, self.warp)
+        if self.discrete is not None:
+            covariance = self.discrete.covariance(covariance, self.kernel, self.warp)
         if (inflation := self.inflation) is not None:
             covariance = Scaled(covariance, lambda: inflation)
         if self.scaling.scales_inputs:
@@ -91,7 +95,7 @@ class Prior:
 
     def mean(self, rows: Rows) -> Tensor:
         """`(..., size)`, without any `Trend`."""
-        bowl = self.terms.mean(self.scaling.forward(rows)) if self.form.bowl else 0
+        bowl = rows.totals(self.terms.mean(self.scaling(rows.terms))) if self.form.bowl else 0
         if isinstance(self.mean_module, Trend):
             return rows.X.new_zeros(rows.size) + bowl
         constant = is_constant(self.mean_module)
@@ -101,11 +105,11 @@ class Prior:
         """The `Trend`'s terms, `(..., size, p)`; p = 0 if there is no `Trend`."""
         if not isinstance(self.mean_module, Trend):
             return rows.X.new_zeros(*rows.batch_shape, rows.size, 0)
-        return rows.flatten(apply(self.mean_module.basis, self.scaling.in_unit_cube(rows)), -3)
+        return applied_flat(self.mean_module.basis, self.scaling.in_unit_cube(rows))
 
     def latent(self, data: Dataset) -> tuple[Tensor, Tensor]:
         """The rows in the kernel's units, and the output warp's slope at each; `(..., N)` both."""
-        values = self.scaling.standardised(data.values, data.orders == 0)
+        values = self.scaling.standardised(data.values, data.value_part)
         if self.output_warp is None:
             return values, torch.ones_like(values)
         return composed(data, values, self.output_warp.on_values)
@@ -133,6 +137,6 @@ class Prior:
         if self.output_warp is not None and (stated := data.variances > 0).any():
             noise = torch.where(stated, noise * self.latent(data)[1] ** 2, noise)
         isotropic = self.noise.is_isotropic(data, warped=self.warp is not None)
-        trained = [self.kernel, self.terms, *([] if self.warp is None else [self.warp])]
+        trained = [m for m in (self.kernel, self.terms, self.warp, self.discrete) if m is not None]
         parameters = tuple(p for module in trained for p in module.parameters() if p.requires_grad)
         return System(covariance, data, noise, parameters, isotropic)

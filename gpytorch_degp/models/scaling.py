@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Self
 
 import torch
+from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from ..dataset import Dataset
+from ..kernels.parts import coded_axes, swapped_axes
 from ..rows import Rows
 
 
@@ -30,11 +32,15 @@ class Scaling(torch.nn.Module):
     y_mean: Tensor
     y_std: Tensor
 
-    def __init__(self, data: Dataset, normalize: bool | str, logarithmic: bool) -> None:
+    def __init__(
+        self, data: Dataset, normalize: bool | str, logarithmic: bool, kernel: Kernel | None = None
+    ) -> None:
         super().__init__()
         self.logarithmic = logarithmic
         self.scales_inputs, self.scales_outputs = normalize is True, bool(normalize)
         lower, span = _input_range(data)
+        if kernel is not None:
+            lower, span = ranges_for(kernel, lower, span)
         mean, spread = value_moments(data, span)
         self.register_buffer("lower", lower)
         self.register_buffer("span", span)
@@ -68,6 +74,18 @@ class Scaling(torch.nn.Module):
     def forward(self, rows: Rows) -> Rows:
         """`rows` on the kernel's inputs. The chain rule is in their rays."""
         return self.in_unit_cube(rows) if self.scales_inputs else rows
+
+
+def ranges_for(kernel: Kernel, lower: Tensor, span: Tensor) -> tuple[Tensor, Tensor]:
+    """The inputs' ranges, changed where `kernel` would mean something else on scaled inputs."""
+    lower, span = lower.clone(), span.clone()
+    for axes in swapped_axes(kernel, len(span)):
+        if not ((lower[axes] == lower[axes[0]]) & (span[axes] == span[axes[0]])).all():
+            start, end = lower[axes].min(), (lower + span)[axes].max()
+            lower[axes], span[axes] = start, end - start
+    coded = coded_axes(kernel, len(span))
+    lower[coded], span[coded] = 0, 1
+    return lower, span
 
 
 def value_moments(data: Dataset, span: Tensor) -> tuple[Tensor, Tensor]:

@@ -29,7 +29,8 @@ def smoothed(predictor: Predictor, rows: Rows, plain: Tensor) -> Tensor:
     X = rows.X
     few = 0 < X.shape[:-1].numel() <= piece_size(len(predictor.data), X.device)
     if (
-        rows.slots
+        rows.terms is not rows
+        or rows.slots
         or rows.width > 1
         or predictor.batch_shape
         or predictor.requires_grad

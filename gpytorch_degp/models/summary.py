@@ -46,8 +46,11 @@ def _lengthscales(data: Dataset, prior: Prior) -> list[str]:
         name, lengthscale = type(kernel).__name__, kernel.lengthscale.flatten()
         if axes is None:
             texts.append(f"{name} {_numbers(lengthscale)} on its own features")
-        else:
-            texts.append(f"{name} {_numbers(lengthscale * prior.scaling.width[axes])}")
+            continue
+        lengths = lengthscale * prior.scaling.width[axes]
+        if prior.discrete is not None and not set(axes.tolist()) <= set(prior.discrete.axes):
+            lengths = lengths[~torch.isin(axes, axes.new_tensor(prior.discrete.axes))]
+        texts.append(f"{name} {_numbers(lengths)}")
     return texts
 
 

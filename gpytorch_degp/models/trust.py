@@ -8,7 +8,11 @@ from torch import Tensor
 
 from ..dataset import Dataset
 from ..observations import Table
-from ..operators import Operator, Partial
+from ..operators import SUMS, Operator, Partial
+
+
+def group_name(order: int) -> str:
+    return "sums" if order == SUMS else f"order {order}"
 
 
 class Source(NamedTuple):
@@ -18,14 +22,14 @@ class Source(NamedTuple):
     axis: int | None = None
 
     def __str__(self) -> str:
-        return f"order {self.order}" if self.axis is None else f"input {self.axis}"
+        return group_name(self.order) if self.axis is None else f"input {self.axis}"
 
     def rows(self, data: Dataset) -> Tensor:
         """Whether each row comes from this source, `(N,)`."""
         return data.orders == self.order if self.axis is None else data.axes == self.axis
 
     def covers(self, operator: Operator) -> bool:
-        return operator.order == self.order if self.axis is None else operator == Partial(self.axis)
+        return operator.group == self.order if self.axis is None else operator == Partial(self.axis)
 
 
 class Outlier(NamedTuple):

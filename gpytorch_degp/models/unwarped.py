@@ -10,6 +10,7 @@ from ..calculus import chain_rule, elementwise_derivatives, operator_polynomials
 from ..kernels.covariance import Covariance, Pairing
 from ..rows import Rows, Slot
 from ..solvers.solver import Factors
+from ..sums import Sums
 from .predictors import Predictor
 
 
@@ -26,28 +27,28 @@ class Unwarped(Predictor):
         return self._latent
 
     def mean(self, rows: Rows) -> Tensor:
-        return rows.flatten(self.applied(rows, 0))
+        return rows.totals(rows.terms.flatten(self.applied(rows.terms, 0)))
 
     def explained(self, rows: Rows) -> Factors:
         terms = [
             [
-                [rows.flatten(weight)[..., None] * side for side in pair]
+                [rows.collect(part.flatten(weight)[..., None] * side) for side in pair]
                 for pair in self.latent.explained(part)
             ]
-            for part, weight in self.linearised(rows)
+            for part, weight in self.linearised(rows.terms)
         ]
         pairs = (zip(*same, strict=True) for same in zip(*terms, strict=True))
         return [(reduce(torch.add, lefts), reduce(torch.add, rights)) for lefts, rights in pairs]
 
     def noise(self, rows: Rows, stated_too: bool) -> Tensor:
-        slope = rows.flatten(self.applied(replace(rows, slots=()), 1))
+        slope = rows.flatten(self.applied(Rows(rows.X), 1))
         return self.latent.noise(rows, stated_too) * slope**2
 
     def quantile(self, rows: Rows, mean: Tensor, reach: Tensor) -> Tensor:
         """Values follow g, which keeps them in its range; derivatives are normal."""
         centre = self._latent_table(Rows(rows.X), [])[..., 0]
         slope = elementwise_derivatives(self.prior.restored, centre, 1)[1]
-        is_value = rows.value_part() == 1
+        is_value = (rows.value_part() == 1) & (~rows.summed if isinstance(rows, Sums) else True)
         steps = torch.where(is_value, reach, 0) / slope
         return torch.where(is_value, self.prior.restored(centre + steps), mean + reach)
 
@@ -93,5 +94,5 @@ class _Modulated(Covariance):
         )
         return reduce(torch.add, terms)
 
-    def check(self, order: int, X: Tensor | None) -> None:
-        self.inner.check(order, X)
+    def check(self, order: int, probe: Rows | None) -> None:
+        self.inner.check(order, probe)

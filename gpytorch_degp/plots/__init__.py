@@ -1,4 +1,8 @@
-"""Pictures of what a model believes. Each takes and returns axes. Needs the `plot` extra."""
+"""Pictures of what a model believes. Each takes and returns axes. Needs the `plot` extra.
+
+For a `MultiOutputGP`, `output=` picks one output by name or number. Without it, each output gets
+its own axes, and `ax` and `truth` hold one for each.
+"""
 
 from collections.abc import Callable
 from typing import Literal
@@ -14,8 +18,9 @@ from ..models import MultiSubmodel
 from ..models.base import DerivativeModel
 from ..models.posterior import Posterior
 from ..observations import observe
-from ..operators import Operator, Partial
+from ..operators import SUMS, Operator, Partial
 from ..validation import Z_95, leave_one_out
+from .outputs import per_output
 from .view import Bounds, View, arrays
 
 __all__ = ["plot_leave_one_out", "plot_slice", "plot_submodels", "plot_surface", "plot_weights"]
@@ -26,6 +31,7 @@ VALUE = Partial()
 CURVE_POINTS, GRID_POINTS = 400, 60
 
 
+@per_output
 def plot_slice(
     model: DerivativeModel,
     operator: Operator = VALUE,
@@ -65,6 +71,7 @@ def plot_slice(
     return ax
 
 
+@per_output
 def plot_surface(
     model: DerivativeModel,
     show: Literal["mean", "std", "error"] = "mean",
@@ -140,6 +147,7 @@ def plot_weights(
     return ax
 
 
+@per_output
 def plot_leave_one_out(model: DerivativeModel, *, ax: Axes | None = None) -> Axes:
     """Each value against its prediction, and 95% interval, without that point's data."""
     result, ax = leave_one_out(model), ax or plt.subplots()[1]
@@ -167,6 +175,8 @@ def _slope_marks(ax: Axes, x: Tensor, posterior: Posterior, slopes: Tensor) -> N
 
 
 def _label(operator: Operator, columns: Names) -> str:
+    if operator.group == SUMS:
+        return "sum of operators"
     if not isinstance(operator, Partial):
         return f"derivative of order {operator.order} along rays"
     if operator.order == 0:

@@ -34,7 +34,7 @@ class _Symmetric(torch.autograd.Function):
 @torch.no_grad()
 def multiplier(system: System) -> Linear:
     """V → V·cov(data, data) for V `(c, N)`, in O(n²d) where the structure allows."""
-    if system.data.max_order == 1:
+    if system.data.max_order == 1 and not system.data.has_sums:
         forms = [system.covariance.radial_form(block) for block in system.data.blocks]
         if forms[0] is not None:
             return _Structured(forms[0].profile, [form.rows for form in forms if form])

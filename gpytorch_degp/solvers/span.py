@@ -48,7 +48,7 @@ class Span(Solver):
         n, d = data.points.shape
         if not (0 < n < d and len(data) == n * (d + 1) and data.max_order == 1):
             return False
-        if system.noise.ndim > 1:  # a batch is small, and so dense
+        if data.has_sums or system.noise.ndim > 1:  # a batch is small, and so dense
             return False
         layout = torch.arange(NO_RAY, d, device=data.points.device).repeat(n)
         complete = system.isotropic and torch.equal(data.directions[:, 0], layout)

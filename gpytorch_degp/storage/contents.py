@@ -7,12 +7,14 @@ import gpytorch
 import torch
 from torch import Tensor
 
+from ..labels import Names
 from ..models import DerivativeGP, MultiSubmodel
+from ..models.columns import Roles
 from ..observations import Table
-from ..operators import Directional, Operator, Partial
+from ..operators import SUMS, Directional, Operator, Partial, Sum, Term
 from .recipes import recipe_of
 
-FORMAT, VERSION = "gpytorch_degp", 1
+FORMAT, VERSION = "gpytorch_degp", 2
 MODULES = "covar_module", "mean_module"
 
 Contents = dict[str, Any]
@@ -23,6 +25,9 @@ def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
     on_cpu = cache(lambda tensor: tensor.detach().to("cpu", copy=True))  # shared points stay so
 
     def operator(given: Operator) -> dict[str, list]:
+        if given.group == SUMS:
+            weights = [on_cpu(term.weight) for term in given.terms]
+            return {"weights": weights, "terms": [operator(term.operator) for term in given.terms]}
         if isinstance(given, Directional):
             return {"rays": list(map(on_cpu, given.rays))}
         return {"axes": list(given.axes)}  # type: ignore[attr-defined]
@@ -38,7 +43,13 @@ def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
         "version": VERSION,
         "tables": list(map(table, model._tables)),
         "fantasies": list(map(table, model._fantasies)),
-        "columns": model.columns and list(map(_plain_label, model.columns)),
+        "bounds": list(map(table, model.bounds)),
+        "roles": {
+            "categorical": model.roles.categorical,
+            "fidelity": model.roles.fidelity,
+            "names": {_plain_label(k): plain_labels(v) for k, v in model.roles.names.items()},
+        },
+        "columns": plain_labels(model.columns),
         "solver": model.solver,
         "options": {
             "noise": "auto" if model.likelihood.learned else "exact",
@@ -70,7 +81,9 @@ def model_from(contents: Contents, covar_module: Any, mean_module: Any) -> Deriv
     """The inverse of `contents_of`, on the CPU, with these modules and without any other priors."""
     model = DerivativeGP.from_tables(
         [_table(**table) for table in contents["tables"]],
+        [_table(**table) for table in contents.get("bounds", [])],  # format 1 has none, nor roles
         contents["columns"],
+        Roles(**contents.get("roles", {})),
         contents["solver"],
         covar_module=covar_module,
         mean_module=mean_module,
@@ -99,10 +112,18 @@ def groups_of(ensemble: MultiSubmodel) -> dict[str, Any]:
 
 
 def _table(X: Tensor, values: Tensor, variances: Tensor, operators: list[dict[str, list]]) -> Table:
-    listed: list[Operator] = [
-        Directional(*o["rays"]) if "rays" in o else Partial(*o["axes"]) for o in operators
-    ]
-    return Table(X, listed, values, variances)
+    return Table(X, list(map(_operator, operators)), values, variances)
+
+
+def _operator(saved: dict[str, list]) -> Operator:
+    if "terms" in saved:
+        return Sum(list(map(Term, saved["weights"], map(_operator, saved["terms"]))))
+    return Directional(*saved["rays"]) if "rays" in saved else Partial(*saved["axes"])
+
+
+def plain_labels(labels: Names) -> Names:
+    """As text and numbers, which a file can hold."""
+    return labels and list(map(_plain_label, labels))
 
 
 def _plain_label(label: Any) -> Any:

@@ -1,5 +1,6 @@
 """`save` and `load`."""
 
+import copy
 import os
 import pickle
 import shutil
@@ -11,19 +12,22 @@ from typing import Any
 
 import torch
 
-from ..models import DerivativeGP, MultiSubmodel
+from ..models import DerivativeGP, MultiOutputGP, MultiSubmodel
+from ..models.multi_output import check_model
 from .contents import (
     FORMAT,
+    VERSION,
     Contents,
     check_version,
     contents_of,
     groups_of,
     model_from,
+    plain_labels,
     prior_owners,
 )
 from .recipes import built, own_parts
 
-Model = DerivativeGP | MultiSubmodel
+Model = DerivativeGP | MultiSubmodel | MultiOutputGP
 
 
 def save(model: Model, path: str | os.PathLike) -> None:
@@ -32,16 +36,12 @@ def save(model: Model, path: str | os.PathLike) -> None:
     The file is written beside `path` and then renamed, so a failure never harms an earlier one.
     Of a kernel, mean or feature map of your own, it holds the parameters but not the code.
     """
-    if not isinstance(model, Model):
-        raise ValueError(
-            f"model is a {type(model).__name__}; expected DerivativeGP or MultiSubmodel."
-        )
-    full = model.model if isinstance(model, MultiSubmodel) else model
-    if priors := [name for owner in prior_owners(full) for name in owner._priors]:
-        message = f"The priors {priors} are code, and are not saved. Register them again to refit."
-        warnings.warn(message, stacklevel=2)
-    contents = contents_of(full, [])
-    contents["groups"] = groups_of(model) if isinstance(model, MultiSubmodel) else None
+    check_model(model)
+    if isinstance(model, MultiOutputGP):
+        contents = {"format": FORMAT, "version": VERSION, "outputs": plain_labels(model.outputs)}
+        contents["models"] = [_contents(each) for each in model]
+    else:
+        contents = _contents(model)
     target = Path(path).resolve()
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:
         with (draft := Path(folder, "model")).open("wb") as file:
@@ -68,6 +68,7 @@ def load(
         covar_module: If the kernel was your own, a new one like it. It gets the saved parameters.
         mean_module: The same for the mean.
         feature_map: The same, if only the map of a `WarpedKernel` was your own.
+            For a `MultiOutputGP`, each of the three may be a dict by output.
         trusted: Whether to also open a whole model that was stored with `pickle` or `torch.save`.
             That runs code from the file.
     """
@@ -79,7 +80,32 @@ def load(
         advice = " It is a state_dict: build the model, and use load_state_dict." * is_state
         raise ValueError(f"{path} is not a model that save wrote.{advice}")
     check_version(found, str(path))
-    given = {"covar_module": covar_module, "mean_module": mean_module}
+    given = {"covar_module": covar_module, "mean_module": mean_module, "feature_map": feature_map}
+    if "models" not in found:
+        return _model(found, **given)
+    names = found["outputs"] or range(len(found["models"]))
+    models: list[Any] = [
+        _model(contents, **{argument: _own(part, i, name) for argument, part in given.items()})
+        for i, (name, contents) in enumerate(zip(names, found["models"], strict=True))
+    ]
+    return MultiOutputGP.of(models, found["outputs"])
+
+
+def _contents(model: DerivativeGP | MultiSubmodel) -> Contents:
+    full = model.model if isinstance(model, MultiSubmodel) else model
+    if priors := [name for owner in prior_owners(full) for name in owner._priors]:
+        message = f"The priors {priors} are code, and are not saved. Register them again to refit."
+        warnings.warn(message, stacklevel=3)
+    groups = groups_of(model) if isinstance(model, MultiSubmodel) else None
+    return contents_of(full, []) | {"groups": groups}
+
+
+def _own(part: Any, number: int, name: Any) -> Any:
+    """One output's module, from a dict of them or as a copy of the one that all have."""
+    return part.get(name, part.get(number)) if isinstance(part, dict) else copy.deepcopy(part)
+
+
+def _model(found: Contents, feature_map: Any, **given: Any) -> DerivativeGP | MultiSubmodel:
     modules = _modules(found, given, feature_map)
     try:
         model = model_from(found, *modules)

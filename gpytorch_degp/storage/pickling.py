@@ -3,15 +3,17 @@
 import copyreg
 from typing import Any
 
-from ..models import DerivativeGP, MultiSubmodel
+from ..models import DerivativeGP, MultiOutputGP, MultiSubmodel
 from .contents import MODULES, check_version, contents_of, groups_of, model_from, prior_owners
 from .recipes import built
 
 
-def unpickled(kind: str, parts: dict[str, Any]) -> DerivativeGP | MultiSubmodel:
+def unpickled(kind: str, parts: dict[str, Any]) -> DerivativeGP | MultiSubmodel | MultiOutputGP:
     """Pickles call this as `gpytorch_degp.unpickled`, so that name must never change."""
     if kind == "MultiSubmodel":
         return MultiSubmodel.from_labels(**parts)
+    if kind == "MultiOutputGP":
+        return MultiOutputGP.of(**parts)
     check_version(contents := parts["contents"], "The pickle")
     model = model_from(contents, *(built(contents[name], parts["own"]) for name in MODULES))
     for owner, priors in zip(prior_owners(model), parts["priors"], strict=True):
@@ -32,6 +34,11 @@ def _reduce_ensemble(ensemble: MultiSubmodel) -> tuple:
     return unpickled, ("MultiSubmodel", parts | groups_of(ensemble))
 
 
+def _reduce_outputs(model: MultiOutputGP) -> tuple:
+    return unpickled, ("MultiOutputGP", {"models": list(model), "outputs": model.outputs})
+
+
 unpickled.__module__ = "gpytorch_degp"
 copyreg.pickle(DerivativeGP, _reduce_model)
 copyreg.pickle(MultiSubmodel, _reduce_ensemble)
+copyreg.pickle(MultiOutputGP, _reduce_outputs)

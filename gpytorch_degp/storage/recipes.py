@@ -13,7 +13,13 @@ from gpytorch import constraints, kernels, means, priors
 from gpytorch.utils.transforms import inv_sigmoid, inv_softplus
 
 from ..calculus import name_of
-from ..kernels import AsinhWarp, HalfIntegerMaternKernel, KumaraswamyWarp, WarpedKernel
+from ..kernels import (
+    AsinhWarp,
+    HalfIntegerMaternKernel,
+    KumaraswamyWarp,
+    SymmetricKernel,
+    WarpedKernel,
+)
 from ..means import Trend
 
 Recipe = dict[str, Any]
@@ -32,6 +38,7 @@ _ARGUMENTS: dict[type, list[str]] = {
     kernels.ProductKernel: [],
     HalfIntegerMaternKernel: ["nu"],
     WarpedKernel: [],
+    SymmetricKernel: [],
     AsinhWarp: [],
     KumaraswamyWarp: [],
     means.ZeroMean: [],
@@ -149,6 +156,8 @@ def _kernel_arguments(kernel: kernels.Kernel) -> dict[str, Any]:
     found = _limits(kernel, names)
     if isinstance(kernel, WarpedKernel):
         found |= {"kernel": kernel.base_kernel, "feature_map": kernel.feature_map}
+    if isinstance(kernel, SymmetricKernel):
+        found |= {"kernel": kernel.base_kernel, "permutations": kernel.permutations}
     if kernel.ard_num_dims is not None:
         found["ard_num_dims"] = kernel.ard_num_dims
     if kernel.active_dims is not None:

@@ -1,0 +1,73 @@
+"""A posterior given inequalities."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..dataset import Dataset
+from ..observations import Table
+from ..solvers.truncation import Sites, sites_for
+from .predictors import Conditioned, Predictor
+
+PLAY = 1e-4  # of the values' spread; exact data on a bound is only matched to about that
+# Sound bounds move the mean by a few standard deviations at each place where they act.
+MAX_STRAIN = 30.0**2
+# The exact posterior keeps well clear of a bound, while real functions often run along theirs, as
+# on a plateau. With its spread narrowed to this share, the error is 10% lower on noisy data.
+FITTED_CLEARANCE = 0.5
+
+
+class Bounds:
+    """Tables whose two columns are the lower and the upper limit of one operator.
+
+    Args:
+        most: How many to keep, if not all.
+    """
+
+    def __init__(self, tables: Sequence[Table], most: int | None = None) -> None:
+        self.data = Dataset.listed(tables)
+        limits = self.data.values.view(-1, 2)
+        used = (~limits.isnan()).any(-1).nonzero()
+        self.index = 2 * used[:: -(-len(used) // (most or len(used)))]
+        self.limits = limits[self.index[:, 0] // 2]
+
+    def sites(self, predictor: Predictor, clearance: float = 1.0) -> Sites:
+        """In the predictor's units, and with its standard deviations times `clearance`."""
+        rows, index, prior = self.data.rows(self.index), self.index[:, 0], predictor.prior
+        limits = self.limits - predictor.offset * self.data.value_part[index, None]
+        lower, upper = (limits / predictor.unit).unbind(-1)
+        factors, mean = predictor.explained(rows), predictor.mean(rows)
+        covariance = predictor.covariance(rows, rows, factors, factors)
+        size = prior.noise.size[0] / predictor.unit
+        if prior.scaling.logarithmic:
+            size = size * prior.scaling.y_mean.exp()
+        return sites_for(
+            mean,
+            clearance**2 * (covariance + covariance.mT) / 2,
+            lower.nan_to_num(-torch.inf),
+            upper.nan_to_num(torch.inf),
+            PLAY * size * self.data.ray_lengths(prior.scaling.span)[index],
+        )
+
+    def imposed(self, predictor: Predictor, clearance: float) -> Predictor:
+        """`predictor` given the bounds, unless its data rules them out."""
+        values, variances, strains, _ = self.sites(predictor, clearance)
+        if not clearance**2 * strains.sum() < MAX_STRAIN:
+            raise ValueError(self._contradiction(strains))
+        result = Conditioned(
+            predictor, self.data.rows(self.index), values, variances / clearance**2
+        )
+        result.updates_left = 0  # new data changes the sites
+        return result
+
+    def _contradiction(self, strains: Tensor) -> str:
+        worst = int(strains.nan_to_num().argmax())
+        point = self.data.points[self.data.point[self.index[worst, 0]]].tolist()
+        lower, upper = self.limits[worst].tolist()
+        limits = {"lower": lower, "upper": upper}.items()
+        named = " and ".join(f"{name}={limit:g}" for name, limit in limits if limit == limit)
+        return (
+            f"The bounds contradict the data, most of all {named} at the point {point}. Check "
+            "their sign; if the data is noisier than the model has it, fit it or state its variance."
+        )

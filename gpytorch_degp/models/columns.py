@@ -1,0 +1,127 @@
+"""What each column of X holds: a number, a category's code, or a level of fidelity."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arrays import ArrayLike, is_transformed
+from ..categories import CategoryNames
+from ..kernels.discrete import Categories, Discrete, Fidelity
+from ..labels import Names, labels_of
+from ..observations import Table
+from ..operators import Directional, Operator, Partial
+from ..rows import Rows
+from .scaling import Scaling
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The discrete columns, by their numbers.
+
+    Attributes:
+        names: For each column of a frame that held text, the names that the codes stand for.
+    """
+
+    categorical: tuple[int, ...] = ()
+    fidelity: int | None = None
+    names: CategoryNames = field(default_factory=dict)
+
+    @staticmethod
+    def of(cat_dims: Any, fidelity_dim: Any, X: ArrayLike, d: int, found: CategoryNames) -> "Roles":
+        """From the constructor's arguments, and the categorical columns `found` in `X`."""
+        columns = labels_of(X).columns
+        fidelity = None if fidelity_dim is None else _axis("fidelity_dim", fidelity_dim, columns, d)
+        categorical = {_axis("cat_dims", each, columns, d) for each in as_list(cat_dims)}
+        if fidelity in categorical:
+            raise ValueError(f"Column {fidelity} is in cat_dims and is fidelity_dim; expected one.")
+        categorical |= {(columns or []).index(column) for column in found} - {fidelity}
+        names = {column: own for column, own in found.items() if own}
+        named = fidelity is not None and columns and columns[fidelity] in names
+        if named and not getattr(X.dtypes.iloc[fidelity], "ordered", False):
+            raise ValueError(
+                "fidelity_dim holds names in no known order; expected numbers, or an ordered "
+                "pandas Categorical that ends with the real thing."
+            )
+        return Roles(tuple(sorted(categorical)), fidelity, names)
+
+    @property
+    def axes(self) -> list[int]:
+        return sorted([*self.categorical, *([] if self.fidelity is None else [self.fidelity])])
+
+    def described(self, points: Tensor, columns: Names) -> dict[str, str]:
+        """Lines for a model's summary."""
+
+        def levels(axis: int) -> str:
+            name = columns[axis] if columns else f"x{axis}"
+            return f"{name} ({len(points[:, axis].unique())} levels)"
+
+        lines = {"categories": ", ".join(map(levels, self.categorical))} if self.categorical else {}
+        return lines | ({} if self.fidelity is None else {"fidelity": levels(self.fidelity)})
+
+    def without_slopes(self, table: Table) -> Table:
+        """With NaN for partials along a discrete column, which mean nothing."""
+        if not self.axes:
+            return table
+        ignored = table.values.new_tensor(list(map(self._is_ignored, table.operators))).bool()
+        return table._replace(values=table.values.masked_fill(ignored, torch.nan))
+
+    def _is_ignored(self, operator: Operator) -> bool:
+        if isinstance(operator, Partial):
+            return bool(set(operator.axes) & set(self.axes))
+        rays = [ray for _, o, _ in operator.terms if isinstance(o, Directional) for ray in o.rays]
+        partials = [o for _, o, _ in operator.terms if isinstance(o, Partial)]
+        if any(ray[..., self.axes].any() for ray in rays) or any(map(self._is_ignored, partials)):
+            raise ValueError(
+                f"{operator} differentiates along one of the columns {self.axes}, which hold "
+                "categories or a fidelity; expected rays that are zero there."
+            )
+        return False
+
+    def module(self, points: Tensor, scaling: Scaling) -> Discrete | None:
+        """The covariances between the levels that `points` have."""
+        if not self.axes:
+            return None
+        if not len(points):
+            raise ValueError("cat_dims and fidelity_dim need data, which gives their levels.")
+        X = scaling(Rows(points)).X
+        kinds = {axis: Fidelity if axis == self.fidelity else Categories for axis in self.axes}
+        columns = [kind(axis, X[:, axis].unique()) for axis, kind in kinds.items()]
+        for column in columns:
+            if isinstance(column, Fidelity) and len(column.levels) < 2:
+                raise ValueError("fidelity_dim has one level in the data; expected two or more.")
+        centre = scaling(Rows((scaling.lower + scaling.span / 2)[None])).X[0]
+        return Discrete(columns, centre, scaling.span / scaling.width)
+
+
+def check_categories(X: Tensor, discrete: Discrete, scaling: Scaling, columns: Names) -> None:
+    """Refuse points `X` of a category that the model has no data for."""
+    categorical: Iterable[Categories] = (c for c in discrete.columns if isinstance(c, Categories))
+    for column in () if is_transformed(X) else categorical:
+        codes = scaling(Rows(X.detach())).X[..., column.axis]
+        if (unseen := ~torch.isclose(codes[..., None], column.levels, 1e-9, 1e-9).any(-1)).any():
+            name = repr(columns[column.axis]) if columns else column.axis
+            raise ValueError(
+                f"Column {name} has the code {float(X.detach()[..., column.axis][unseen][0]):g}, "
+                "which is no category of the training data. To learn a new one, build a new model "
+                "on all the data; to optimise over them, use BoTorch's optimize_acqf_mixed."
+            )
+
+
+def as_list(cat_dims: Any) -> list[Any]:
+    """One column, several, or none."""
+    cat_dims = cat_dims.tolist() if hasattr(cat_dims, "tolist") else cat_dims
+    several = isinstance(cat_dims, Iterable) and not isinstance(cat_dims, str)
+    return list(cat_dims) if several else [cat_dims] * (cat_dims is not None)
+
+
+def _axis(argument: str, given: Any, columns: Names, d: int) -> int:
+    if isinstance(given, Integral) and not isinstance(given, bool) and -d <= int(given) < d:
+        return int(given) % d
+    if columns and given in columns:
+        return columns.index(given)
+    expected = f"a column number below {d}" + f", or one of {columns}" * bool(columns)
+    raise ValueError(f"{argument} has {given!r}; expected {expected}.")

@@ -1,0 +1,305 @@
+"""One model for several outputs of the same inputs."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, wraps
+from textwrap import indent
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import torch
+from botorch.acquisition.objective import PosteriorTransform
+from botorch.models import ModelListGP
+from botorch.posteriors import GPyTorchPosterior
+from botorch.sampling import ListSampler, MCSampler
+from gpytorch.distributions import MultivariateNormal
+from linear_operator.operators import BlockDiagLinearOperator, DenseLinearOperator
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..arrays import ArrayLike, as_tensor
+from ..labels import Names, column_order, labels_of
+from ..operators import Operator, as_operators
+from .base import DerivativeModel
+from .derivative_gp import DerivativeGP
+from .posterior import JointNormal, Posterior
+
+T = TypeVar("T")
+Operators = Operator | Iterable[Operator] | None
+
+
+class MultiOutputGP(ModelListGP):
+    """An independent `DerivativeGP` for each of m outputs, as a BoTorch model list.
+
+    Each output has its own structure, and NaN means not observed. `model[i]`, or `model[name]` if
+    `train_Y` is a frame, is one output's model. `fit`, `leave_one_out` and `check_gradients` give
+    a list, with one result for each output.
+
+    Args:
+        train_X: `(n, d)`.
+        train_Y: `(n, m)`.
+        train_Yvar: Known noise variances: a number, or anything that broadcasts to `(n, m)`.
+        grad: `(n, m, d)`.
+        grad_var: A number, or anything that broadcasts to `(n, m, d)`.
+        hess: `(n, m, d, d)`.
+        derivatives: A list of `Observed` and `Bounded` for each output.
+        options: As for `DerivativeGP`. Each output gets its own copy of a kernel or a mean.
+
+    Any argument after `train_Y` may also be a dict from outputs, by name or number, to what
+    `DerivativeGP` takes. Outputs that it leaves out get the default.
+    """
+
+    outputs: Names
+
+    def __init__(
+        self,
+        train_X: ArrayLike,
+        train_Y: ArrayLike,
+        train_Yvar: ArrayLike = None,
+        *,
+        grad: ArrayLike = None,
+        grad_var: ArrayLike = None,
+        hess: ArrayLike = None,
+        derivatives: Any = None,
+        **options: Any,
+    ) -> None:
+        if len(shape := np.shape(_array(train_Y, "train_Y"))) != 2 or not shape[1]:
+            raise ValueError(f"train_Y has shape {tuple(shape)}; expected (n, m).")
+        outputs = labels_of(train_Y).columns
+        given = {"train_Y": train_Y, "train_Yvar": train_Yvar, "derivatives": derivatives}
+        given |= {"grad": grad, "grad_var": grad_var, "hess": hess}
+        shared = {name: value for name, value in options.items() if not isinstance(value, Mapping)}
+        given |= {name: value for name, value in options.items() if name not in shared}
+        models = []
+        for i, own in enumerate(_by_output(given, outputs, shape[1])):
+            with naming_output(outputs, i):
+                models.append(DerivativeGP(train_X, **own, **copy.deepcopy(shared)))
+        super().__init__(*models)
+        self.outputs = outputs
+
+    @classmethod
+    def of(cls, models: Iterable[DerivativeGP], outputs: Names = None) -> Self:
+        """From one model for each output, all with the same inputs."""
+        joined = cls.__new__(cls)
+        ModelListGP.__init__(joined, *models)
+        joined.outputs = outputs
+        return joined
+
+    def __getitem__(self, output: Any) -> DerivativeGP:
+        return self.models[_number(output, self.outputs, len(self.models), "The output")]
+
+    def __iter__(self) -> Iterator[DerivativeGP]:
+        return iter(self.models)
+
+    def __repr__(self) -> str:
+        names = self.outputs or range(len(self.models))
+        parts = (f"output {name}, {model}" for name, model in zip(names, self, strict=True))
+        return "MultiOutputGP\n" + indent("\n".join(parts), "  ")
+
+    def posterior(  # type: ignore[override]
+        self,
+        X: ArrayLike,
+        output_indices: list[int] | None = None,
+        observation_noise: bool | Tensor = False,
+        posterior_transform: PosteriorTransform | None = None,
+        operators: Operators = None,
+    ) -> GPyTorchPosterior:
+        """As for `DerivativeGP`. With k operators, it is `(..., n, m·k)`, output by output."""
+        listed, m = as_operators(operators), len(self.models)
+        numbers = [_number(i, None, m, "output_indices") for i in output_indices or range(m)]
+        noises: Any = [observation_noise] * m
+        if isinstance(observation_noise, Tensor):
+            shape = *observation_noise.shape[:-1], m * len(listed)
+            noises = observation_noise.expand(shape).split(len(listed), -1)
+        parts = [self[i].posterior(X, None, noises[i], operators=listed) for i in numbers]
+        posterior = parts[0] if len(parts) == 1 else _Independent(parts)
+        if posterior_transform is None:
+            return posterior
+        return posterior_transform(posterior=posterior, X=parts[0]._rows.X)
+
+    def predict(
+        self, X: ArrayLike, operators: Operators = None, return_std: bool = False
+    ) -> NDArray | tuple[NDArray, NDArray]:
+        """As for `DerivativeGP`, with an axis for the outputs: `(n, m)`, or `(n, m, k)`."""
+        listed = None if operators is None else as_operators(operators)
+        found = [model.predict(X, listed, return_std) for model in self]
+        stacked = np.stack(found, -1 if listed is None else -2)
+        return (stacked[0], stacked[1]) if return_std else stacked
+
+    def condition_on_observations(  # type: ignore[override]
+        self,
+        X: ArrayLike,
+        Y: ArrayLike,
+        grad: ArrayLike = None,
+        derivatives: Any = None,
+        *,
+        noise: ArrayLike = None,
+        grad_var: ArrayLike = None,
+        hess: ArrayLike = None,
+    ) -> Self:
+        """A new model with more data, shaped as for the constructor, and the same hyperparameters.
+
+        As in BoTorch, `X` may also be a list with each output's points.
+        """
+        given = {"Y": Y, "noise": noise, "derivatives": derivatives}
+        given |= {"grad": grad, "grad_var": grad_var, "hess": hess}
+        m, models = len(self.models), []
+        listed = isinstance(X, list) and len(X) == m and getattr(X[0], "ndim", 0) > 1
+        for i, own in enumerate(_by_output(given, self.outputs, m)):
+            with naming_output(self.outputs, i):
+                models.append(
+                    self[i].condition_on_observations(X[i] if listed else X, **({"Y": None} | own))
+                )
+        return self.of(models, self.outputs)
+
+    def fantasize(  # type: ignore[override]
+        self,
+        X: Tensor,
+        sampler: MCSampler,
+        observation_noise: Tensor | None = None,
+        evaluation_mask: Tensor | None = None,
+        **options: Any,
+    ) -> Self:
+        """BoTorch's fantasies of each output. It takes `operators`, as `DerivativeGP` does."""
+        if not isinstance(sampler, ListSampler) and evaluation_mask is None:
+            # One sampler would give every output the same draws.
+            seeds = range(sampler.seed, sampler.seed + len(self.models))
+            sampler = ListSampler(*(_reseeded(sampler, seed) for seed in seeds))
+        plain = ModelListGP(*self)
+        found = plain.fantasize(X, sampler, observation_noise, evaluation_mask, **options)
+        return self.of(found.models, self.outputs)
+
+    def subset_output(self, idcs: list[int]) -> Self | DerivativeGP:
+        """The model of those outputs alone."""
+        if len(idcs) == 1:
+            return self[idcs[0]]
+        return self.of([self[i] for i in idcs], self.outputs and [self.outputs[i] for i in idcs])
+
+
+class _Independent(GPyTorchPosterior):
+    """The posteriors of several outputs, side by side. Like them, it computes only what is used."""
+
+    def __init__(self, parts: list[Posterior]) -> None:
+        self._parts, self._is_mt = parts, True
+        self._device, self._dtype = parts[0].device, parts[0].dtype
+
+    @property
+    def mean(self) -> Tensor:
+        return _joined([part.mean for part in self._parts])
+
+    @property
+    def variance(self) -> Tensor:
+        return _joined([part.variance for part in self._parts])
+
+    def quantile(self, value: Tensor) -> Tensor:
+        return _joined([part.quantile(value) for part in self._parts])
+
+    @cached_property
+    def distribution(self) -> MultivariateNormal:  # type: ignore[override]
+        """Column by column, in blocks, as BoTorch's cached roots need it."""
+        n, k = self._parts[0]._rows.shape
+        order = torch.arange(n * k, device=self.device).view(n, k).mT.flatten()
+        blocks = (p.distribution.covariance_matrix[..., order[:, None], order] for p in self._parts)
+        stacked = DenseLinearOperator(torch.stack(torch.broadcast_tensors(*blocks), -3))
+        return JointNormal(self.mean, BlockDiagLinearOperator(stacked), interleaved=False)
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, DerivativeModel | MultiOutputGP):
+        raise ValueError(
+            f"model is a {type(model).__name__}; expected DerivativeGP, MultiSubmodel or "
+            "MultiOutputGP."
+        )
+
+
+def outputs_of(model: DerivativeModel | MultiOutputGP) -> Sequence[DerivativeModel]:
+    """One model for each output."""
+    return list(model) if isinstance(model, MultiOutputGP) else [model]
+
+
+def for_each_output(function: Callable[..., T]) -> Callable[..., Any]:
+    """Lets a function of one model take a `MultiOutputGP`, and give a list."""
+
+    @wraps(function)
+    def listing(model: DerivativeModel | MultiOutputGP) -> T | list[T]:
+        check_model(model)
+        if not isinstance(model, MultiOutputGP):
+            return function(model)
+        results = []
+        for i, own in enumerate(model):
+            with naming_output(model.outputs, i):
+                results.append(function(own))
+        return results
+
+    return listing
+
+
+@contextmanager
+def naming_output(outputs: Names, i: int) -> Iterator[str]:
+    """Gives the words that name an output, and puts them before any `ValueError`."""
+    words = f"Output {outputs[i] if outputs else i}: "
+    try:
+        yield words
+    except ValueError as error:
+        raise ValueError(f"{words}{error}") from error
+
+
+def _joined(tables: list[Tensor]) -> Tensor:
+    return torch.cat(torch.broadcast_tensors(*tables), -1)
+
+
+def _reseeded(sampler: MCSampler, seed: int) -> MCSampler:
+    return type(sampler)(sample_shape=sampler.sample_shape, seed=seed)
+
+
+def _by_output(given: dict[str, Any], outputs: Names, m: int) -> list[dict[str, Any]]:
+    """Each output's own part of the arguments."""
+    parts: list[dict[str, Any]] = [{} for _ in range(m)]
+    for name, data in given.items():
+        if data is None:
+            continue
+        if not isinstance(data, Mapping):
+            data = dict(enumerate(_split(name, data, outputs, m)))
+            outputs_of_keys = None
+        else:
+            outputs_of_keys = outputs
+        for output, part in data.items():
+            if part is not None:
+                parts[_number(output, outputs_of_keys, m, name)][name] = part
+    return parts
+
+
+def _split(name: str, data: Any, outputs: Names, m: int) -> list[Any]:
+    if name == "derivatives":
+        if len(data := list(data)) != m or not all(isinstance(i, Iterable | None) for i in data):
+            raise ValueError(f"derivatives must hold {m} lists, one for each output, or be a dict.")
+        return data
+    if (columns := labels_of(data).columns) is not None and name not in ("grad", "grad_var"):
+        order = column_order(columns, name, outputs) or range(len(columns))
+        if len(order) == m:
+            return [data.iloc[:, i] for i in order]
+    array = as_tensor(data, name)
+    axis = {"grad": -2, "grad_var": -2, "hess": -3}.get(name, -1)
+    if name in ("train_Yvar", "noise", "grad_var"):
+        if array.ndim < -axis or array.shape[axis] == 1:
+            return [array.squeeze(axis) if axis == -2 and array.ndim > 1 else array] * m
+    elif array.ndim == -axis:  # one point's
+        array = array[None]
+    if array.ndim < -axis or array.shape[axis] != m:
+        expected = ", ".join(["n", str(m), *["d"] * (-1 - axis)])
+        raise ValueError(f"{name} has shape {tuple(array.shape)}; expected ({expected}).")
+    return list(array.split(1, -1) if axis == -1 else array.unbind(axis))
+
+
+def _array(data: ArrayLike, name: str) -> ArrayLike:
+    return data if labels_of(data).rows else as_tensor(data, name)
+
+
+def _number(output: Any, outputs: Names, m: int, name: str) -> int:
+    if outputs and output in outputs:
+        return outputs.index(output)
+    if isinstance(output, int | np.integer) and -m <= output < m:
+        return int(output) % m
+    expected = f"a number below {m}" + f", or one of {outputs}" * bool(outputs)
+    raise ValueError(f"{name} names the output {output!r}; expected {expected}.")
