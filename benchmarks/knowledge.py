@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -88,12 +89,12 @@ def poisson(seed: int) -> Result:
     return *judged(model, test, u(test)), float(u(test).square().mean().sqrt() / u(test).std())
 
 
-def heat(seed: int) -> Result:
+def heat(seed: int, overtone: float = 0.0) -> Result:
     """Nine values, with and without ∂u/∂t = 0.1 ∂²u/∂x² at 60 points."""
 
     def u(X: Tensor) -> Tensor:
         x, t = math.pi * X[:, 0], 0.1 * math.pi**2 * X[:, 1]
-        return (-t).exp() * x.sin() + 0.3 * (-4 * t).exp() * (2 * x).sin()
+        return (-t).exp() * x.sin() + overtone * (-4 * t).exp() * (2 * x).sin()
 
     X, inner, test = design(9, 2, seed), design(60, 2, seed + 50), design(400, 2, 99)
     law = Observed(Partial(1) - 0.1 * Partial(0, 0), inner, torch.zeros(60))
@@ -114,7 +115,14 @@ def monotone(seed: int) -> Result:
     return *judged(DerivativeGP(X, y, derivatives=[rising]), test, f(test)), free[0]
 
 
-PARTS = {part.__name__: part for part in (categories, fidelities, poisson, heat, monotone)}
+PARTS: dict[str, Callable[[int], Result]] = {
+    "categories": categories,
+    "fidelities": fidelities,
+    "poisson": poisson,
+    "heat": heat,
+    "heat with two modes": partial(heat, overtone=0.3),
+    "monotone": monotone,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

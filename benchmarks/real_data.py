@@ -8,13 +8,25 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from gpytorch.kernels import RBFKernel, ScaleKernel
+from gpytorch.kernels import Kernel, ScaleKernel
 from torch import Tensor
 
-from gpytorch_degp import DerivativeGP, MultiSubmodel, WarpedKernel, check_gradients, fit, gradient
+from gpytorch_degp import (
+    DerivativeGP,
+    HalfIntegerMaternKernel,
+    MultiOutputGP,
+    MultiSubmodel,
+    SymmetricKernel,
+    WarpedKernel,
+    check_gradients,
+    fit,
+    gradient,
+)
 
 from .functions import errors
+from .measuring import seconds
 
+NU = 2.5
 SETS = {  # the file, and which of its outputs
     "NACA 0012 drag": ("naca0012", 1),
     "ONERA M6 drag": ("onera_m6", 1),
@@ -56,18 +68,37 @@ def inverse_distances(X: Tensor) -> Tensor:
     return (atoms[..., i, :] - atoms[..., j, :]).square().sum(-1).rsqrt()
 
 
+def ethanol_kernel(symmetric: bool) -> Kernel:
+    """The atoms are C, C, O, two H on the first C, three H on the second, and the O's H."""
+    kernel = WarpedKernel(HalfIntegerMaternKernel(NU), inverse_distances)
+    atoms = torch.tensor([[0, 1, 2, 3, 4, 6, 7, 5, 8], [0, 1, 2, 4, 3, 5, 7, 6, 8]])
+    columns = (3 * atoms[..., None] + torch.arange(3)).flatten(1)
+    return ScaleKernel(SymmetricKernel(kernel, columns) if symmetric else kernel)
+
+
 def ethanol(folder: Path) -> None:
     X, y, G = load(folder, "rmd17_ethanol", None)
     train = torch.from_numpy(np.load(folder / "rmd17_ethanol.npz")["is_train"]).bool()
-    kernel = ScaleKernel(WarpedKernel(RBFKernel(), inverse_distances))
-    features = {"covar_module": kernel, "normalize": "outputs"}
-    for name, options in ("raw coordinates", {}), ("inverse distances", features):
-        model = DerivativeGP(X[train][:100], y[train][:100], grad=G[train][:100], **options)
-        fit(model, progress=False)
-        error = model.posterior(X[~train][:200], operators=gradient(27)).mean - G[~train][:200]
-        print(
-            f"Ethanol, {name}: force RMSE {error.square().mean().sqrt():.2f} kcal/mol/Å", flush=True
-        )
+
+    def model_of(n: int, symmetric: bool) -> DerivativeGP:
+        options = {"covar_module": ethanol_kernel(symmetric), "normalize": "outputs"}
+        return DerivativeGP(X[train][:n], y[train][:n], grad=G[train][:n], **options)
+
+    plain, six = (seconds(lambda m=model_of(100, s): m.loss().backward(), 3) for s in (False, True))
+    print(f"Ethanol: a step with six permutations costs {six / plain:.1f} times one without.")
+    for n in 100, 200:
+        fit(model := model_of(n, True), progress=False)
+        error = np.abs(model.predict(X[~train], gradient(27)) - G[~train].numpy()).mean()
+        print(f"Ethanol, {n} points: force MAE {error:.3f} kcal/mol/Å", flush=True)
+
+
+def outputs(folder: Path) -> None:
+    *train, X, Y = split(load(folder, "naca0012", None), 25, 0)
+    fit(model := MultiOutputGP(*train[:2], grad=train[2]), progress=False)
+    together = (torch.from_numpy(model.predict(X)) - Y).square().mean(0).sqrt() / Y.std(0)
+    for i, name in enumerate(["lift", "drag"]):
+        alone = hold_out(load(folder, "naca0012", i), "`DerivativeGP`", 0)[0]
+        print(f"NACA {name}: RMSE/std {together[i]:.4f} in one model, and {alone:.4f} alone.")
 
 
 def table(folder: Path, models: list[str]) -> None:
@@ -92,6 +123,7 @@ PARTS = {
     "table": partial(table, models=["`DerivativeGP`", "values only"]),
     "gradient_checks": gradient_checks,
     "ethanol": ethanol,
+    "outputs": outputs,
     "groups": partial(table, models=["3 groups"]),
 }
 

@@ -48,15 +48,14 @@ class Dataset:
         count = max(len(o.terms) * (o.group == SUMS) for table in tables for o in table.operators)
 
         rays = [points[:0]]
-        point, directions, terms, weights = [], [], [], []
+        point, directions, sums = [], [], []
         for table in tables:
             columns = [_directions(op, table.X, order, rays) for op in table.operators]
             directions.append(torch.stack(columns, 1).flatten(0, 1))
             point.append(point_of[id(table.X)].repeat_interleave(len(columns)))
             if count:
-                sums = [_terms(op, table.X, count, order, rays) for op in table.operators]
-                for found, parts in zip((terms, weights), zip(*sums, strict=True), strict=True):
-                    found.append(torch.stack(parts, 1).flatten(0, 1))
+                parts = [_terms(op, table.X, count, order, rays) for op in table.operators]
+                sums.append([torch.stack(p, 1).flatten(0, 1) for p in zip(*parts, strict=True)])
         values = torch.cat([table.values.detach().flatten() for table in tables])
         variances = torch.cat([table.variances.detach().flatten() for table in tables])
         data = Dataset(
@@ -64,7 +63,8 @@ class Dataset:
         )
         if not count:
             return data
-        data = replace(data, terms=torch.cat(terms), weights=torch.cat(weights))
+        terms, weights = map(torch.cat, zip(*sums, strict=True))
+        data = replace(data, terms=terms, weights=weights)
         meant = [o.group == SUMS for t in tables for o in t.operators * len(t.X)]
         empty = values.new_tensor(meant).bool() & (data.orders != SUMS)
         return replace(data, values=values.masked_fill(empty, torch.nan))

@@ -69,7 +69,7 @@ def check_gradients(model: DerivativeModel) -> GradientCheck:
     values, variances = torch.full_like(given[:, 0], torch.nan).repeat(2, 1)
     values[data.point[is_value]] = data.values[is_value]
     variances[data.point[is_value]] = data.variances[is_value]
-    roles = {"cat_dims": model.roles.categorical, "fidelity_dim": model.roles.fidelity}
+    roles: dict = {"cat_dims": model.roles.categorical, "fidelity_dim": model.roles.fidelity}
     own = DerivativeGP(data.points, values, variances, grad=given, output_warp=None, **roles)
     with opened(own, "L-BFGS-B", starts=2, seed=0, show_progress=False) as problem:
         # The other terms can mimic a fault, or take their shape from the gradients on trial.

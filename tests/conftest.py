@@ -15,9 +15,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# BoTorch compiles an extension on first use, and a killed build would leave its lock behind.
+# BoTorch would spend a minute compiling a faster hypervolume. Without a compiler it uses Python.
 _EXTENSIONS = tempfile.TemporaryDirectory()
-os.environ["TORCH_EXTENSIONS_DIR"] = _EXTENSIONS.name
+os.environ["TORCH_EXTENSIONS_DIR"], os.environ["CXX"] = _EXTENSIONS.name, "false"
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run one process per core
 torch.set_num_threads(1)

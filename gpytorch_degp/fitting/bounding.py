@@ -4,19 +4,20 @@ import math
 from collections.abc import Iterator
 
 from ..models.bounds import Bounds
+from ..models.predictors import Predictor
 from .problem import Fit, Problem
 from .score import Candidate
 from .starts import stretched
 from .training import screened
 from .writing import write
 
-STRETCHES = [0.25, 0.35, 0.5, 0.7, 1.4, 2, 3]  # still shorter ones would dodge the bounds' points
+STRETCHES = [0.25, 0.35, 0.5, 0.7, 1.4, 2]  # still shorter ones would dodge the bounds' points
 MAX_RIVALS, MAX_BOUNDS = 4, 150  # each trial costs about 50 factorisations of the bounds
 CERTAIN = -0.1  # the log probability of bounds that have nothing to add
 
 
 def within_bounds(best: Candidate, tried: list[Candidate], variance_scale: float) -> Candidate:
-    """The structure, and then the lengthscales, that the data and the bounds favour together.
+    """The structure, and then the lengthscales, under which a bounded f best explains the data.
 
     Bounds can tell noise from wiggles, and a kernel that is too smooth rings on a flat stretch.
     """
@@ -25,17 +26,23 @@ def within_bounds(best: Candidate, tried: list[Candidate], variance_scale: float
         return best
     model, bounds = problem.model.clone(), Bounds(problem.model.bounds, MAX_BOUNDS)
 
-    def log_chance(fit: Fit) -> float:
+    def predictor(fit: Fit) -> Predictor:
         write(model, problem, fit, variance_scale, searched_points=0)
-        return bounds.sites(model.given_data(model.calibrated_prior())).log_chance
+        return model.given_data(model.calibrated_prior())
 
-    if log_chance(best.fit) > CERTAIN:
+    def gain(fit: Fit) -> float:
+        """log p(data | bounds) − log p(data), by Bayes' rule."""
+        given = predictor(fit)
+        return bounds.sites(given).log_chance - bounds.log_prior_chance(given)
+
+    if bounds.sites(predictor(best.fit)).log_chance > CERTAIN:
         return best
-    rivals = sorted(tried, key=lambda each: -each.advantage(best))[:MAX_RIVALS]
-    chosen = max([best, *rivals], key=lambda each: each.advantage(best) + log_chance(each.fit))
+    close = [each for each in tried if not each.trails_clearly(best)]
+    rivals = sorted(close, key=lambda each: -each.advantage(best))[:MAX_RIVALS]
+    chosen = max([best, *rivals], key=lambda each: each.advantage(best) + gain(each.fit))
     starts = [chosen.fit, *_stretched(problem, chosen.fit)]
     fits = screened(problem, starts, len(starts), scouting=False)
-    return Candidate(problem, min(fits, key=lambda fit: fit.loss - log_chance(fit)))
+    return Candidate(problem, min(fits, key=lambda fit: fit.loss - gain(fit)))
 
 
 def _stretched(problem: Problem, fit: Fit) -> Iterator[Fit]:
@@ -43,7 +50,7 @@ def _stretched(problem: Problem, fit: Fit) -> Iterator[Fit]:
     singles = problem.name(problem.model.terms.single_log_lengthscale)
     level = problem.name(problem.model.likelihood.log_level)
     for factor in STRETCHES:
-        for power in (0, 1, 2) if fit.structure.noisy and problem.learns_noise else (0,):
+        for power in (0, 1) if fit.structure.noisy and problem.learns_noise else (0,):
             logs = {singles: math.log(factor), level: -power * math.log(factor)}
             changes = {name: fit.parameters[name] + log for name, log in logs.items()}
             yield stretched(problem, fit, factor).starting_at(changes)

@@ -53,17 +53,20 @@ def _from_held_out(candidate: Candidate) -> float:
     whichever is larger. The other factors are those of a regression's prediction interval, with p
     estimated coefficients and an estimated variance. The errors are correlated and have long
     tails, so Student's t gets a third of the usual degrees of freedom. Where warps have nearly as
-    many parameters as there are rows, their `flattery` replaces the two middle factors.
+    many parameters as there are rows, their `flattery` replaces the two middle factors. The
+    highest fidelity has a z̄² of its own, and alone gives the degrees of freedom.
     """
     view, held_out, count = candidate.view, candidate.held_out, candidate.fit.free
     n, is_value = len(view.folds.unique()), view.data.orders == 0
     squares = held_out.errors.square() / held_out.variances
-    means = [
-        float(squares[view.distinct & k].nanmean().nan_to_num(1, 1)) for k in (is_value, ~is_value)
-    ]
+    wanted = candidate.problem.wanted[view.rows]
+    kinds = [view.distinct & kind for kind in (is_value, ~is_value)]
+    kinds += [kind & wanted for kind in kinds]
+    means = [float(squares[kind].nanmean().nan_to_num(1, 1)) for kind in kinds]
+    freedom = (len(view.folds[wanted].unique()) + 2) / 3
     spare = 1 - count / max(candidate.informing_rows, 1)
     estimation = min(1 + count / n, MAX_FACTOR) / max(spare, 1 / MAX_FACTOR)
     # However flattered the errors are, the true ones are no larger than the data's own spread.
     flattery = min(candidate.flattery, 1 / candidate.error if candidate.error > 0 else 1)
     estimation = max(estimation, flattery**2)
-    return max(1.0, *means) * estimation * float(stdtrit((n + 2) / 3, 0.975) / Z_95) ** 2
+    return max(1.0, *means) * estimation * float(stdtrit(freedom, 0.975) / Z_95) ** 2

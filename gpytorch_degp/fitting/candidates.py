@@ -148,10 +148,11 @@ def noisier(problem: Problem, fit: Fit) -> list[Fit]:
 
 
 def quieter(problem: Problem, fit: Fit) -> list[Fit]:
-    """No noise at one of the orders that has it, or at none."""
+    """No noise at one of the orders that has it, at all but one, or at all."""
     noisy = set(fit.structure.noisy)
     optional = noisy & set(optional_noise(problem, fit.structure.trust))
     choices = [{order} for order in sorted(optional)] + [optional] * (len(optional) > 1)
+    choices += [optional - {order} for order in sorted(optional)] * (len(optional) > 2)
     return [fit.having(noisy=tuple(sorted(noisy - dropped))) for dropped in choices]
 
 
@@ -181,12 +182,16 @@ FORMS = [bowl, additive, warps, subspace, noisier, quieter, rough, simpler]
 
 
 def may_warp_output(problem: Problem, fit: Fit) -> bool:
-    """Not where the user has described f itself: by a kernel, a mean, or stated or frozen noise."""
+    """Not where the user has described f itself: by a kernel, a mean, or stated or frozen noise.
+
+    Nor between fidelities: a warp may suit the cheap runs, and spoil their tie to the real ones.
+    """
     model, data = problem.model, problem.view(fit.structure.trust).data
     noise = model.likelihood
     return (
         model.chooses_output_warp
         and problem.chooses_kernel
+        and model.roles.fidelity is None
         and type(model.mean_module) is ConstantMean
         and model.mean_module.raw_constant.requires_grad
         and (noise.log_level.requires_grad or not noise.active.any())

@@ -88,7 +88,7 @@ class Coordinates:
         level, orders = model.likelihood.log_level, view.data.point.new_tensor(noisy)
         quietest, loudest = map(math.log, NOISE_RANGE)
         entries[problem.name(level)] = _Entry(level, None, quietest, loudest, orders)
-        discrete = [] if model.discrete is None else [model.discrete, *model.discrete.columns]
+        discrete: list = [] if model.discrete is None else [model.discrete, *model.discrete.columns]
         for module in model.warp.map, model.output_warp, model.terms, *discrete:
             for name, limits in module.LIMITS.items():
                 entry = entries[problem.name(getattr(module, name))]

@@ -41,6 +41,7 @@ class Objective:
 
     Args:
         nugget_noise: How much noise the nugget may add, as a share of the values' spread.
+        only: The one module whose parameters move, if not all do. The starts share the others.
 
     Attributes:
         theta: The starts' coordinates, `(b, p)`.
@@ -48,7 +49,12 @@ class Objective:
     """
 
     def __init__(
-        self, problem: Problem, inference: Inference, starts: list[Fit], nugget_noise: float = 0.0
+        self,
+        problem: Problem,
+        inference: Inference,
+        starts: list[Fit],
+        nugget_noise: float = 0.0,
+        only: Module | None = None,
     ) -> None:
         self.problem, self.inference, self.starts = problem, inference, starts
         model, structure, data = problem.model, starts[0].structure, inference.data
@@ -62,6 +68,11 @@ class Objective:
         wanted = [nugget_noise**2 / NUGGET, *(self._variance(s.parameters) for s in starts)]
         self._ceiling = min(max(USUAL_CEILING, *wanted), HIGHEST_CEILING)
 
+        if only is not None:
+            moving, shared = set(map(problem.name, only.parameters())), starts[0].parameters
+            self._held = {
+                k: v for k, v in self._relative(shared).items() if k not in moving
+            } | self._held
         noisy = self._active.any(0).nonzero()[:, 0].tolist()
         self.coordinates = Coordinates(problem, starts[0], set(self._held), noisy)
         trained_mean = set(map(problem.name, model.mean_module.parameters())) & {
@@ -194,7 +205,7 @@ class Objective:
         with torch.set_grad_enabled(gradient):
             parameters = self._held | self.coordinates.parameters(point)
             for name in self._warp if point.ndim > 1 else ():
-                if name in parameters:  # to broadcast against points
+                if name in self.coordinates.entries:  # to broadcast against points
                     parameters[name] = parameters[name][:, None]
             try:
                 loss, slope, solved = self.problem.call(work, parameters, self._active[members])

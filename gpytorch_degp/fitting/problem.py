@@ -113,6 +113,14 @@ class Problem:
         return model.has_default_kernel and all(map(_is_trainable, parts))
 
     @cached_property
+    def wanted(self) -> Tensor:
+        """Whether each row is of the function that the user is after: the highest fidelity's."""
+        if (axis := self.model.roles.fidelity) is None:
+            return torch.ones_like(self.data.point, dtype=torch.bool)
+        levels = self.data.points[self.data.point, axis]
+        return levels == levels.max()
+
+    @cached_property
     def grid_step(self) -> float:
         return grid_step(self.model.scaling.unit_points(self.data.points))
 

@@ -130,6 +130,10 @@ class Candidate:
         )
         # Derivatives sharpen the comparison, but a bounded vote keeps them from overruling values.
         by_point = on_values + (2 * on_derivatives).tanh()
+        # Cheap runs are all predicted well enough. Together, they count as much as the real ones.
+        wanted = _means(self.problem.wanted[rows].to(gains), folds, len(points))
+        if 0 < (share := float(wanted.mean())) < 0.5:
+            by_point = by_point * (wanted + (1 - wanted) * share / (1 - share))
         doubt = STANDARD_ERRORS * float(by_point.std()) * math.sqrt(len(points))
         lead = float(by_point.sum()) + len(points) * self.sequential_lead(other)
         return lead - extra - math.copysign(doubt, extra) * (extra != 0)

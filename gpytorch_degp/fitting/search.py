@@ -16,7 +16,15 @@ from .suspects import (
     suspected,
     without_derivatives,
 )
-from .training import REFIT, finished, is_outdone, is_scouted, screened, trained
+from .training import (
+    REFIT,
+    finished,
+    is_outdone,
+    is_scouted,
+    screened,
+    trained,
+    with_levels_related,
+)
 
 PASSES = 2  # through the forms, since one may only pay once another is there
 MAX_FAULTS = 3  # kinds of fault that are looked for, one after the other
@@ -58,7 +66,7 @@ class Search:
 
     def run(self) -> Candidate:
         """The best fit of any structure: first trusting all the data, and then less of it."""
-        plain = self._trained(first_starts(self.problem, Trust(), self.problem.starts, self.hints))
+        plain = self._family(first_starts(self.problem, Trust(), self.problem.starts, self.hints))
         best = self._leading(self._grown(self._leading(winner(plain))))
         # A stand-in's hyperparameters fit the whole data so poorly that sound rows look wrong.
         done = None
@@ -134,7 +142,7 @@ class Search:
         else:
             suspicions = list(filter(is_negated, rescaled_orders(problem, detective, trust)))
         for fewer in without_derivatives(problem, trust) if doubts else ():
-            family = self._trained(first_starts(problem, fewer, 1))
+            family = self._family(first_starts(problem, fewer, 1))
             # A fit that drowns its derivatives has already found a form for the rest.
             same = self._moved(best.fit, fewer) if best.drowns_derivatives else []
             alone = winner(family + self._trained(same))
@@ -172,7 +180,7 @@ class Search:
         for starts in trials:
             if is_negated(starts[0].structure.trust) and not self.check_sign:
                 continue
-            leader = winner(family := self._trained(starts))
+            leader = winner(family := self._family(starts))
             if (trust := confirmed(leader, earlier)) != leader.structure.trust:
                 if len(trust) <= len(earlier):
                     continue
@@ -220,7 +228,13 @@ class Search:
         return best
 
     def _trained(self, starts: list[Fit], rival: Fit | None = None) -> list[Candidate]:
-        fits = trained(self.problem, starts, rival)
+        return self._entered(trained(self.problem, starts, rival), rival)
+
+    def _family(self, starts: list[Fit]) -> Family:
+        fits = trained(self.problem, starts)
+        return self._entered([with_levels_related(self.problem, fit) for fit in fits], None)
+
+    def _entered(self, fits: list[Fit], rival: Fit | None) -> list[Candidate]:
         fits = [fit for fit in fits if not is_outdone(self.problem, fit, [rival, *fits])]
         candidates = [Candidate(self.problem, fit) for fit in fits]
         self.tried += candidates

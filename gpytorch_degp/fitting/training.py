@@ -62,6 +62,20 @@ def finished(
     return _minimised(objective, patience, curvature)[0]
 
 
+def with_levels_related(problem: Problem, fit: Fit) -> Fit:
+    """`fit` with the best covariances between its categories and fidelities, from several starts.
+
+    A few rows decide those, so a search over all the parameters stops before it has moved them.
+    """
+    if (discrete := problem.model.discrete) is None:
+        return fit
+    names = map(problem.name, discrete.parameters())
+    afresh = fit.starting_at({name: problem.initial.parameters[name] for name in names})
+    starts = [fit, *(afresh.starting_at(problem.values_for(discrete, logit=x)) for x in (-20, -8, 3))]
+    objective = Objective(problem, _training(problem, fit, True), starts, only=discrete)
+    return trained(problem, _minimised(objective, THOROUGH, None))[0]
+
+
 def is_scouted(problem: Problem, fit: Fit) -> bool:
     """Whether `trained` uses a stand-in for `fit`'s likelihood."""
     return _training(problem, fit, scouting=True) is not _training(problem, fit, scouting=False)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import ClassVar
 
@@ -125,19 +125,21 @@ class Discrete(Module):
     """k = k_main Πⱼ Sⱼ + σ² k_own Σⱼ Oⱼ Πᵢ≠ⱼ Sᵢ, over the discrete columns i and j.
 
     S and O are the covariances of a `Column`'s `shared` and `own` weights. k_own mixes an RBF
-    with its own lengthscales and a quadratic, which few points can pin down. Neither kernel sees the discrete columns.
+    with its own lengthscales and a quadratic, which few points can pin down. Neither kernel sees
+    the discrete columns.
 
     Args:
         centre, unit: The data's middle and range in each of the kernel's inputs, `(d,)`.
     """
 
     LIMITS: ClassVar = {"log_lengthscale": (math.log(1e-3), math.log(1e3)), "logit": (-30.0, 30.0)}
+    columns: Sequence[Column]
     centre: Tensor
     unit: Tensor
 
     def __init__(self, columns: Sequence[Column], centre: Tensor, unit: Tensor) -> None:
         super().__init__()
-        self.columns = ModuleList(columns)
+        self.columns = ModuleList(columns)  # type: ignore[assignment]
         self.register_buffer("unit", unit.clone())
         self.register_buffer("centre", centre.clone())
         self.logit = Parameter(unit.new_zeros(1))  # of the RBF's share
@@ -161,10 +163,13 @@ class Discrete(Module):
         if type(kernel) is ScaleKernel:
             own = Scaled(own, lambda: kernel.outputscale)
         shown = named_axes(kernel, len(self.unit))
-        columns: list[Column] = list(self.columns)  # type: ignore[arg-type]
-        parts = [(Mapped(main, partial(self._hiding, shown)), [c.shared for c in columns])]
-        parts += [(own, [c.own if c is one else c.shared for c in columns]) for one in columns]
-        return reduce(Sum, (reduce(Weighted, weights, inner) for inner, weights in parts))  # type: ignore[arg-type]
+        total = _weighted(
+            Mapped(main, partial(self._hiding, shown)), [c.shared for c in self.columns]
+        )
+        for one in self.columns:
+            weights = [c.own if c is one else c.shared for c in self.columns]
+            total = Sum(total, _weighted(own, weights))
+        return total
 
     def penalty(self) -> Tensor:
         """Weak priors on the shares and the columns, in nats."""
@@ -182,6 +187,10 @@ class Discrete(Module):
         moving, seen = torch.ones_like(self.unit), torch.ones_like(self.unit)
         moving[self.axes], seen[[axis for axis in self.axes if axis not in shown]] = 0, 0
         return [rows.mapped(rows.X * seen, lambda ray: ray * moving)]
+
+
+def _weighted(covariance: Covariance, weights: Sequence[Callable[[Tensor], Tensor]]) -> Covariance:
+    return reduce(Weighted, weights, covariance)
 
 
 def _side_by_side(left: Tensor, right: Tensor) -> Tensor:

@@ -30,10 +30,10 @@ def random_features(covariance: Covariance, X: Tensor, count: int) -> Function:
         case Symmetric(inner, kernel):
             features, group = random_features(inner, X, count), kernel.permutations
             return lambda x: reduce(torch.add, (features(x[..., p]) for p in group)) / len(group)
-        case Weighted(inner, weights):
-            features, rank = random_features(inner, X, count), weights(X).shape[-1]
+        case Weighted(inner, loadings):
+            features, rank = random_features(inner, X, count), loadings(X).shape[-1]
             signs = X.new_empty(rank, count).normal_().sign()
-            return lambda x: features(x) * (weights(x.detach()) @ signs)
+            return lambda x: features(x) * (loadings(x.detach()) @ signs)
         case Sum(first, second):
             one = random_features(first, X, count // 2)
             other = random_features(second, X, count - count // 2)

@@ -323,8 +323,7 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
         ordered = in_column_order(X, "X", self.columns)
         coded = with_codes(ordered, self.roles.names)
         points = as_points(coded, "X", self.data.dim, self.data.points.device).clone()
-        if self.discrete is not None:
-            check_categories(points, self.discrete, self.scaling, self.columns)
+        check_categories(points, self.discrete, self.scaling, self.columns)
         return points
 
     def _labels(self, X: ArrayLike) -> Labels:

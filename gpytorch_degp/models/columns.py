@@ -97,10 +97,13 @@ class Roles:
         return Discrete(columns, centre, scaling.span / scaling.width)
 
 
-def check_categories(X: Tensor, discrete: Discrete, scaling: Scaling, columns: Names) -> None:
+def check_categories(
+    X: Tensor, discrete: Discrete | None, scaling: Scaling, columns: Names
+) -> None:
     """Refuse points `X` of a category that the model has no data for."""
-    categorical: Iterable[Categories] = (c for c in discrete.columns if isinstance(c, Categories))
-    for column in () if is_transformed(X) else categorical:
+    if discrete is None or is_transformed(X):
+        return
+    for column in (each for each in discrete.columns if isinstance(each, Categories)):
         codes = scaling(Rows(X.detach())).X[..., column.axis]
         if (unseen := ~torch.isclose(codes[..., None], column.levels, 1e-9, 1e-9).any(-1)).any():
             name = repr(columns[column.axis]) if columns else column.axis

@@ -74,7 +74,7 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
     """
 
     roles = Roles()
-    bounds = ()
+    bounds: Sequence[Table] = ()
 
     @torch.inference_mode(False)  # parameters made in that mode could never be trained
     def __init__(
@@ -225,7 +225,7 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         """
         given = {"Y": Y, "noise": noise, "grad": grad, "grad_var": grad_var, "hess": hess}
         tables, bounds = self._tables_at(self._points(X), self._labels(X), given, derivatives)
-        for table in (*tables, *bounds) if self.discrete is not None else ():
+        for table in *tables, *bounds:
             check_categories(table.X, self.discrete, self.scaling, self.columns)
         model = self._given(tables)
         if bounds:

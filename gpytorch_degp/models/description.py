@@ -25,18 +25,19 @@ def noun(order: int) -> str:
 def description(prior: Prior, structure: Structure, columns: list[Any] | None) -> str:
     """For example, "logarithmic output; additive in x0 to x3"."""
     form, terms, found = structure.form, prior.terms, []
+    continuous = torch.ones_like(terms.unit)
+    continuous[[] if prior.discrete is None else prior.discrete.axes] = 0
     if prior.scaling.logarithmic:
         found.append("logarithmic output")
     if (output := prior.output_warp) is not None:
         found.append("logarithmic output" if output.tilt.abs() > 0.5 else "output with long tails")
     if prior.warp is not None:
         ends = prior.warp.lower + prior.warp.width * terms.unit.new_tensor([[0], [0.5], [1]])
-        slopes = prior.warp.derivatives(ends, 1)[1].log()
+        slopes = prior.warp.derivatives(ends, 1)[1].log() * continuous
         found.append(f"warped in {_inputs(slopes.amax(0) - slopes.amin(0), BENT, columns)}")
     if form.additive:
         shares, full = terms.shares(), prior.kernel.base_kernel.lengthscale[0] / terms.unit
-        own = shares[1:] * (-2 * terms.single_log_lengthscale).exp()
-        own[[] if prior.discrete is None else prior.discrete.axes] = 0
+        own = continuous * shares[1:] * (-2 * terms.single_log_lengthscale).exp()
         found.append(f"additive in {_inputs(own / (own + shares[0] / full**2), NOTABLE, columns)}")
     if form.subspace:
         found.append(f"varies mostly along {form.subspace} direction{'s' * (form.subspace > 1)}")

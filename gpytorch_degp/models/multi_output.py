@@ -50,6 +50,7 @@ class MultiOutputGP(ModelListGP):
     `DerivativeGP` takes. Outputs that it leaves out get the default.
     """
 
+    models: Any
     outputs: Names
 
     def __init__(
@@ -148,9 +149,8 @@ class MultiOutputGP(ModelListGP):
         listed = isinstance(X, list) and len(X) == m and getattr(X[0], "ndim", 0) > 1
         for i, own in enumerate(_by_output(given, self.outputs, m)):
             with naming_output(self.outputs, i):
-                models.append(
-                    self[i].condition_on_observations(X[i] if listed else X, **({"Y": None} | own))
-                )
+                points, values = X[i] if listed else X, own.pop("Y", None)
+                models.append(self[i].condition_on_observations(points, values, **own))
         return self.of(models, self.outputs)
 
     def fantasize(  # type: ignore[override]
@@ -167,7 +167,7 @@ class MultiOutputGP(ModelListGP):
             seeds = range(sampler.seed, sampler.seed + len(self.models))
             sampler = ListSampler(*(_reseeded(sampler, seed) for seed in seeds))
         plain = ModelListGP(*self)
-        found = plain.fantasize(X, sampler, observation_noise, evaluation_mask, **options)
+        found: Any = plain.fantasize(X, sampler, observation_noise, evaluation_mask, **options)
         return self.of(found.models, self.outputs)
 
     def subset_output(self, idcs: list[int]) -> Self | DerivativeGP:
@@ -256,11 +256,13 @@ def _reseeded(sampler: MCSampler, seed: int) -> MCSampler:
 def _by_output(given: dict[str, Any], outputs: Names, m: int) -> list[dict[str, Any]]:
     """Each output's own part of the arguments."""
     parts: list[dict[str, Any]] = [{} for _ in range(m)]
+    values = given.get("Y")
+    single = not isinstance(values, Mapping | None) and np.ndim(_array(values, "Y")) == 1
     for name, data in given.items():
         if data is None:
             continue
         if not isinstance(data, Mapping):
-            data = dict(enumerate(_split(name, data, outputs, m)))
+            data = dict(enumerate(_split(name, data, outputs, m, single)))
             outputs_of_keys = None
         else:
             outputs_of_keys = outputs
@@ -270,7 +272,7 @@ def _by_output(given: dict[str, Any], outputs: Names, m: int) -> list[dict[str, 
     return parts
 
 
-def _split(name: str, data: Any, outputs: Names, m: int) -> list[Any]:
+def _split(name: str, data: Any, outputs: Names, m: int, single: bool) -> list[Any]:
     if name == "derivatives":
         if len(data := list(data)) != m or not all(isinstance(i, Iterable | None) for i in data):
             raise ValueError(f"derivatives must hold {m} lists, one for each output, or be a dict.")
@@ -284,7 +286,7 @@ def _split(name: str, data: Any, outputs: Names, m: int) -> list[Any]:
     if name in ("train_Yvar", "noise", "grad_var"):
         if array.ndim < -axis or array.shape[axis] == 1:
             return [array.squeeze(axis) if axis == -2 and array.ndim > 1 else array] * m
-    elif array.ndim == -axis:  # one point's
+    elif array.ndim == -axis and single:
         array = array[None]
     if array.ndim < -axis or array.shape[axis] != m:
         expected = ", ".join(["n", str(m), *["d"] * (-1 - axis)])

@@ -9,7 +9,17 @@ from gpytorch import kernels, priors
 from gpytorch.constraints import GreaterThan, Interval
 from gpytorch.means import ConstantMean
 
-from gpytorch_degp import DerivativeGP, Directional, MultiSubmodel, Observed, WarpedKernel
+from gpytorch_degp import (
+    Bounded,
+    DerivativeGP,
+    Directional,
+    MultiSubmodel,
+    Observed,
+    Partial,
+    SymmetricKernel,
+    WarpedKernel,
+    laplacian,
+)
 from gpytorch_degp.kernels.terms import Form
 
 from .. import released
@@ -56,6 +66,15 @@ def fantasies():
     return released.model().fantasize(uniform(2, 2), SobolQMCNormalSampler(torch.Size([3]), seed=0))
 
 
+def knowing():
+    """With a category, a fidelity, a sum and a bound."""
+    X, y, G = sample(12, 2)
+    X = torch.column_stack([X, torch.arange(12) % 3, torch.arange(12) % 2])
+    law = Observed(laplacian(2) + normal(3) * Partial(), X[:3] * 1.0, [0.1, -2, 1], var=1)
+    bound = Bounded(Partial(1), X[:4] + torch.tensor([0.1, 0.2, 0, 0]), upper=0.3)
+    return DerivativeGP(X, y, grad=G, derivatives=[law, bound], cat_dims=[2], fidelity_dim=3)
+
+
 EVERY_TERM = Form(additive=True, subspace=2, rough=True, bowl=True)
 DEFAULT_KERNEL = {
     "every term": lambda: with_terms(EVERY_TERM, warp="asinh"),
@@ -70,6 +89,8 @@ MODELS = {
     "constrained": constrained,
     "feature map": lambda: released.with_kernel(WarpedKernel(kernels.RBFKernel(), squash)),
     "conditioned": conditioned,
+    "knowing": knowing,
+    "symmetric": lambda: released.with_kernel(SymmetricKernel(kernels.RBFKernel(), [[1, 0]])),
 }
 
 
@@ -85,4 +106,6 @@ def made(name):
 
 
 def points_for(model, n=4):
-    return model.scaling.lower + model.scaling.span * uniform(n, model.data.dim, seed=1)
+    X = model.scaling.lower + model.scaling.span * uniform(n, model.data.dim, seed=1)
+    X[:, model.roles.axes] = X[:, model.roles.axes].round()
+    return X
