@@ -26,7 +26,6 @@ from gpytorch_degp import (
 from .functions import errors
 from .measuring import seconds
 
-NU = 2.5
 SETS = {  # the file, and which of its outputs
     "NACA 0012 drag": ("naca0012", 1),
     "ONERA M6 drag": ("onera_m6", 1),
@@ -70,7 +69,7 @@ def inverse_distances(X: Tensor) -> Tensor:
 
 def ethanol_kernel(symmetric: bool) -> Kernel:
     """The atoms are C, C, O, two H on the first C, three H on the second, and the O's H."""
-    kernel = WarpedKernel(HalfIntegerMaternKernel(NU), inverse_distances)
+    kernel = WarpedKernel(HalfIntegerMaternKernel(3.5), inverse_distances)
     atoms = torch.tensor([[0, 1, 2, 3, 4, 6, 7, 5, 8], [0, 1, 2, 4, 3, 5, 7, 6, 8]])
     columns = (3 * atoms[..., None] + torch.arange(3)).flatten(1)
     return ScaleKernel(SymmetricKernel(kernel, columns) if symmetric else kernel)

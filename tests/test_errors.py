@@ -36,7 +36,7 @@ def spoiled(data, value):
         ({"grad_var": torch.ones(5)}, r"grad_var has shape \(5,\); expected"),
         ({"grad": None, "grad_var": 0.1}, "grad_var was given without grad"),
         ({"hess": normal(6, 3, 3)}, "hess is not symmetric: at point 0"),
-        ({"train_Y": G}, "train_Y.*expected one output.*ModelListGP"),
+        ({"train_Y": G}, "train_Y.*expected one output.*MultiOutputGP"),
         ({"grad": G.to("meta")}, "one device.*grad on meta"),
         ({"derivatives": [G]}, "derivatives holds a Tensor; expected a list of Observed"),
         ({"derivatives": [Observed(Partial(0), X[:, :2], Y)]}, r"derivatives.*expected \(n, 3\)"),

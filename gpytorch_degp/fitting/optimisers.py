@@ -42,7 +42,7 @@ def descend(
         curvature: An estimate of the Hessian, to precondition with.
         to_beat: A loss that the starts must be catching up with, like each other's, to go on.
     """
-    start, rows = objective.theta, len(objective.inference.data)
+    start, rows = objective.theta, max(len(objective.inference.data), 1)
     lower, upper = _bounds(objective)
     scale = np.eye(len(lower)) if curvature is None else _whitening(curvature / rows)
     structures = [fit.structure for fit in objective.starts]

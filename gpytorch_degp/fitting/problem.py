@@ -171,7 +171,7 @@ def opened(
     if model.batch_shape:
         raise NotImplementedError("A model with batches of new data cannot be fitted.")
     with (
-        progress_bar(show_progress) as bar,
+        progress_bar(show_progress, "fit", " losses") as bar,
         one_blas_thread,
         torch.inference_mode(False),
         torch.no_grad(),

@@ -17,12 +17,14 @@ class _Bar(tqdm):
     _lock = threading.RLock()
 
 
-def progress_bar(wanted: bool) -> tqdm:
+def progress_bar(wanted: bool, name: str, unit: str, total: int | None = None) -> tqdm:
     """It only shows where someone is watching: in a terminal or a notebook."""
     stream = sys.stderr
     watched = stream is not None and (stream.isatty() or "ipykernel" in type(stream).__module__)
     hidden = not (wanted and watched)
-    return _Bar(desc="fit", unit=" losses", delay=PROGRESS_DELAY, leave=False, disable=hidden)
+    return _Bar(
+        desc=name, total=total, unit=unit, delay=PROGRESS_DELAY, leave=False, disable=hidden
+    )
 
 
 class _OneBlasThread:

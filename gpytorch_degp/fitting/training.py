@@ -71,7 +71,10 @@ def with_levels_related(problem: Problem, fit: Fit) -> Fit:
         return fit
     names = map(problem.name, discrete.parameters())
     afresh = fit.starting_at({name: problem.initial.parameters[name] for name in names})
-    starts = [fit, *(afresh.starting_at(problem.values_for(discrete, logit=x)) for x in (-20, -8, 3))]
+    starts = [
+        fit,
+        *(afresh.starting_at(problem.values_for(discrete, logit=x)) for x in (-20, -8, 3)),
+    ]
     objective = Objective(problem, _training(problem, fit, True), starts, only=discrete)
     return trained(problem, _minimised(objective, THOROUGH, None))[0]
 

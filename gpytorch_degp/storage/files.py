@@ -37,11 +37,19 @@ def save(model: Model, path: str | os.PathLike) -> None:
     Of a kernel, mean or feature map of your own, it holds the parameters but not the code.
     """
     check_model(model)
-    if isinstance(model, MultiOutputGP):
-        contents = {"format": FORMAT, "version": VERSION, "outputs": plain_labels(model.outputs)}
-        contents["models"] = [_contents(each) for each in model]
-    else:
-        contents = _contents(model)
+    write(saved_form(model), path)
+
+
+def saved_form(model: Model) -> Contents:
+    """What a file holds."""
+    if not isinstance(model, MultiOutputGP):
+        return _contents(model)
+    contents = {"format": FORMAT, "version": VERSION, "outputs": plain_labels(model.outputs)}
+    return contents | {"models": [_contents(each) for each in model]}
+
+
+def write(contents: Contents, path: str | os.PathLike) -> None:
+    """Beside `path`, and then renamed."""
     target = Path(path).resolve()
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:
         with (draft := Path(folder, "model")).open("wb") as file:
@@ -72,7 +80,7 @@ def load(
         trusted: Whether to also open a whole model that was stored with `pickle` or `torch.save`.
             That runs code from the file.
     """
-    found = _read(Path(path), trusted)
+    found = read(Path(path), trusted)
     if isinstance(found, Model):
         return found
     if not isinstance(found, dict) or found.get("format") != FORMAT:
@@ -80,6 +88,13 @@ def load(
         advice = " It is a state_dict: build the model, and use load_state_dict." * is_state
         raise ValueError(f"{path} is not a model that save wrote.{advice}")
     check_version(found, str(path))
+    return restored(found, covar_module, mean_module, feature_map)
+
+
+def restored(
+    found: Contents, covar_module: Any = None, mean_module: Any = None, feature_map: Any = None
+) -> Model:
+    """The inverse of `saved_form`."""
     given = {"covar_module": covar_module, "mean_module": mean_module, "feature_map": feature_map}
     if "models" not in found:
         return _model(found, **given)
@@ -95,7 +110,7 @@ def _contents(model: DerivativeGP | MultiSubmodel) -> Contents:
     full = model.model if isinstance(model, MultiSubmodel) else model
     if priors := [name for owner in prior_owners(full) for name in owner._priors]:
         message = f"The priors {priors} are code, and are not saved. Register them again to refit."
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=4)
     groups = groups_of(model) if isinstance(model, MultiSubmodel) else None
     return contents_of(full, []) | {"groups": groups}
 
@@ -114,7 +129,7 @@ def _model(found: Contents, feature_map: Any, **given: Any) -> DerivativeGP | Mu
     return MultiSubmodel.from_labels(model, **found["groups"]) if found["groups"] else model
 
 
-def _read(path: Path, trusted: bool) -> Any:
+def read(path: Path, trusted: bool) -> Any:
     with path.open("rb") as file:
         start = file.read(2)
     if start[:1] == pickle.PROTO or (trusted and start != b"PK"):

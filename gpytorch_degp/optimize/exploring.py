@@ -1,0 +1,121 @@
+"""Proposals from a model of the whole box, by expected improvement."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from botorch.acquisition import AcquisitionFunction, LogExpectedImprovement
+from botorch.acquisition.analytic import (
+    LogConstrainedExpectedImprovement,
+    LogProbabilityOfFeasibility,
+)
+from botorch.optim import optimize_acqf
+from numpy.typing import NDArray
+from scipy.spatial.distance import cdist
+from torch import Tensor
+
+from ..fitting import DistrustWarning, fit
+from ..models import MultiOutputGP
+from .history import FEASIBLE, History
+
+# Of the box's diagonal. A descent's cluster would tell the lengthscales of one basin alone.
+SPACING = 0.02
+MAX_ROWS = 600  # past this, each fit takes many seconds
+RAW_SAMPLES, RESTARTS, MAX_ITERATIONS = 512, 6, 40  # the descent polishes what this finds
+EQUALITY_BAND = 0.02  # of a constraint's spread; the descent closes the rest
+
+
+def thinned(history: History, spacing: float = SPACING, max_rows: int = MAX_ROWS) -> NDArray:
+    """The numbers of some points in the unit box: the best, and then each furthest from those."""
+    (d, best), usable = (history.X.shape[1], history.best), ~history.failed
+    chosen, gaps = [], np.where(usable, np.inf, 0)
+    while best is not None and gaps[best] > spacing * d**0.5:
+        chosen.append(best)
+        gaps = np.minimum(gaps, np.linalg.norm(history.X - history.X[best], axis=-1))
+        best = int(gaps.argmax()) if len(chosen) < max(max_rows // (d + 1), 4) else None
+    return np.sort(np.array(chosen, int))
+
+
+def global_model(history: History, earlier: MultiOutputGP | None) -> MultiOutputGP:
+    """Of minus the objective, and of the constraints, which get no search for their structure."""
+    data = history.rows(thinned(history))
+    signs = np.where(np.arange(data.values.shape[1]), 1, -1)
+    plain = dict.fromkeys(range(1, len(signs)))
+    model = MultiOutputGP(data.X, data.values * signs, grad=data.slopes * signs[:, None])
+    with warnings.catch_warnings(action="ignore", category=DistrustWarning):
+        for i, own in enumerate(model):
+            options: dict[str, Any] = {"consider": (), "starts": 1} if i in plain else {}
+            fit(own, start_from=earlier and earlier[i], check_sign=False, progress=False, **options)
+    return model
+
+
+def most_promising(
+    model: MultiOutputGP, history: History, pending: NDArray, rng: np.random.Generator
+) -> NDArray:
+    """The point in the unit box, `(d,)`, with the most to promise beyond the `pending` ones."""
+    d, best = history.X.shape[1], history.best
+    # Believing the model's own mean there leaves nothing more to learn at those points.
+    unknown = np.vstack([pending, history.X[history.failed]])
+    if len(unknown):
+        model = model.condition_on_observations(unknown, model.predict(unknown))
+    acquisition = _Avoiding(_improvement(model, history, pending), history, pending)
+    near = history.X[best] + rng.normal(size=(RAW_SAMPLES // 4, d)) * 0.1
+    raw = torch.from_numpy(np.vstack([rng.random((RAW_SAMPLES, d)), near.clip(0, 1)]))[:, None]
+    with torch.no_grad():
+        starts = raw[acquisition(raw).topk(RESTARTS).indices]
+    with warnings.catch_warnings(action="ignore"):  # line searches that end at rounding level
+        found = optimize_acqf(
+            acquisition,
+            raw.new_tensor([[0] * d, [1] * d]),
+            q=1,
+            num_restarts=RESTARTS,
+            options={"maxiter": MAX_ITERATIONS, "ftol": 1e-5},
+            batch_initial_conditions=starts,
+            retry_on_optimization_warning=False,
+        )
+    return found[0][0].numpy(force=True)
+
+
+def furthest(taken: NDArray, rng: np.random.Generator) -> NDArray:
+    """A random point in the unit box that keeps away from those `taken`, and from the walls."""
+    points = rng.random((RAW_SAMPLES, taken.shape[1]))
+    to_walls = 2 * taken.shape[1] ** 0.5 * np.minimum(points, 1 - points).min(-1) * 2
+    return points[np.minimum(cdist(points, taken).min(-1, initial=np.inf), to_walls).argmax()]
+
+
+def _improvement(model: MultiOutputGP, history: History, pending: NDArray) -> AcquisitionFunction:
+    best = -history.y[history.best]
+    if not len(history.equal):
+        believed = model.predict(pending).max() if len(pending) else best
+        return LogExpectedImprovement(model[0], torch.tensor(max(best, believed)))
+    bands = EQUALITY_BAND * history.values[~history.failed, 1:].std(0) + FEASIBLE
+    limits: dict = {
+        i: (-band, band) if equal else (0.0, None)
+        for i, (band, equal) in enumerate(zip(bands.tolist(), history.equal, strict=True), start=1)
+    }
+    if history.violation[history.best] > FEASIBLE:
+        return LogProbabilityOfFeasibility(model, limits).double()
+    return LogConstrainedExpectedImprovement(model, torch.tensor(best), 0, limits).double()
+
+
+class _Avoiding(AcquisitionFunction):
+    """A log acquisition, less where a failed run is nearer than a good one, and at any known point."""
+
+    def __init__(self, inner: AcquisitionFunction, history: History, pending: NDArray) -> None:
+        super().__init__(inner.model)
+        self.inner = inner
+        parts = history.X[history.failed], history.X[~history.failed], pending
+        self.failed, self.good, self.pending = map(torch.from_numpy, parts)
+
+    def forward(self, X: Tensor) -> Tensor:
+        def gap(points: Tensor) -> Tensor:
+            return (X - points).square().sum(-1).amin(-1) + 1e-30
+
+        spacing = SPACING**2 * X.shape[-1]
+        total = (
+            self.inner(X) - 10 * (spacing / 4 / gap(torch.cat([self.good, self.pending]))).log1p()
+        )
+        if len(self.failed):
+            total = total - (gap(self.good) / gap(self.failed)).pow(4).log1p() * 4
+        return total

@@ -1,0 +1,213 @@
+"""The search as `ask` and `tell`."""
+
+import os
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..arrays import ArrayLike
+from ..models import MultiOutputGP
+from .arguments import as_array, evaluations_of
+from .box import Box, box_of
+from .exploring import furthest, global_model, most_promising, thinned
+from .files import read_state, write_state
+from .history import FEASIBLE, History
+from .local import FIRST_RADIUS, Descent, Step
+from .result import Result, result_of
+from .taylor import Settings
+
+SETTLED = 1e-4  # of the values' spread; with less to gain, a descent has found its basin's depth
+MATCHING = 1e-3  # of the range; a pending point that was rounded for a simulator is still that one
+
+
+@dataclass
+class _Pending:
+    """A point that was asked for. If it is a step of the descent, it has that `centre`."""
+
+    point: list[float]
+    centre: int | None = None
+    gain: float = 0.0
+
+
+class Optimizer:
+    """Minimises a function that runs elsewhere: `ask` for points, and `tell` their results.
+
+    A descent in a trust region leads to the nearest minimum. A global search also explores, by
+    expected improvement on a `DerivativeGP`, and descends from any better point that it finds.
+
+    Args:
+        bounds: SciPy's `Bounds`, or a (lower, upper) pair for each input; `None` is no limit.
+        x0: Where to start, `(d,)`. By default, the best earlier data, or else the box's middle.
+        search: `"local"` only descends, as does any search without finite bounds on all inputs.
+        equalities: The numbers of the constraints that are c = 0. The others are c ≥ 0.
+        max_evaluations: If it is known, a global search saves its polishing for the end.
+        seed: For the random choices. The global random state is neither used nor changed.
+
+    Attributes:
+        history: Every evaluation that was told.
+    """
+
+    def __init__(
+        self,
+        bounds: Any = None,
+        x0: ArrayLike = None,
+        *,
+        search: Literal["global", "local"] = "global",
+        equalities: ArrayLike = (),
+        max_evaluations: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        if search not in ("global", "local"):
+            raise ValueError(f'search is {search!r}; expected "global" or "local".')
+        self._box = box_of(bounds, x0)
+        self._x0 = None if x0 is None else self._box.clipped(as_array(x0, "x0").ravel()).tolist()
+        self._explores = search == "global" and self._box.is_finite
+        self._equalities = np.ravel(equalities).astype(int).tolist()
+        self._budget, self._seed = max_evaluations and int(max_evaluations), int(seed)
+        self.history = History.empty(len(self._box.lower))
+        self._pending: list[_Pending] = []
+        self._descent: Descent | None = None
+        self._finished = False  # whether the descent has converged
+        self._last = "start"  # the kind of the last result
+        self._model: MultiOutputGP | None = None
+        self._modelled = 0  # how many evaluations there were when the model was fitted
+
+    @property
+    def pending(self) -> NDArray:
+        """The points that were asked for and not yet told, `(p, d)`."""
+        return np.array([p.point for p in self._pending]).reshape(-1, len(self._box.lower))
+
+    @property
+    def converged(self) -> bool:
+        """Whether a local search has nothing left to gain. A global one can always go on."""
+        return self._finished and not self._explores
+
+    def ask(self, q: int = 1) -> NDArray:
+        """q points to evaluate, `(q, d)`, which are pending until they are told.
+
+        If a local search finds that it has `converged`, there are none.
+        """
+        if not isinstance(q, int | np.integer) or q < 1:
+            raise ValueError(f"q is {q!r}; expected 1 or more.")
+        before = len(self._pending)
+        while len(self._pending) < before + q and (proposal := self._proposal()):
+            self._pending.append(proposal)
+        return self.pending[before:]
+
+    def tell(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        grad: ArrayLike = None,
+        constraints: ArrayLike = None,
+        jacobian: ArrayLike = None,
+    ) -> None:
+        """Add results, at points that were asked for or at any others, in any order.
+
+        Args:
+            X: `(n, d)`, or one point, `(d,)`; then the others have no n either.
+            y: The objective, `(n,)`. NaN marks a failed run, which needs no other results.
+            grad: Its gradient, `(n, d)`.
+            constraints: Their values, `(n, m)`.
+            jacobian: Their gradients, `(n, m, d)`.
+        """
+        before = len(self.history)
+        self.history = evaluations_of(
+            self.history, self._equalities, X, y, grad, constraints, jacobian
+        )
+        scaled = self._box.scaled(self.history)
+        for new in range(before, len(scaled)):
+            asked = self._answered(self.history.X[new])
+            if self._descent and asked and asked.centre == self._descent.centre:
+                self._descent.update(scaled, new, asked.gain)
+                self._last = "step"
+            elif new == scaled.best:
+                self._move_to(scaled, new)
+                self._last = "find" if asked and new else "start"
+            else:
+                self._last = "miss"
+
+    def result(self) -> Result:
+        """The best point so far, as `minimize` gives it."""
+        return result_of(self.history, self._box, self.converged, self._explores)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the whole state, pending points included, to a file that holds no code."""
+        parts = {"_box": asdict(self._box), "history": asdict(self.history)}
+        parts |= {"_descent": self._descent and asdict(self._descent)}
+        write_state(vars(self) | parts | {"_pending": list(map(asdict, self._pending))}, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike) -> Self:
+        """The optimizer that was saved. It proposes what that one would have."""
+        state, optimizer = read_state(path), cls.__new__(cls)
+        vars(optimizer).update(state)
+        optimizer._box, optimizer.history = Box(**state["_box"]), History(**state["history"])
+        optimizer._pending = [_Pending(**each) for each in state["_pending"]]
+        if descent := state["_descent"]:
+            settings = [Settings(**each) for each in descent.pop("settings")]
+            optimizer._descent = Descent(**descent, settings=settings)
+        return optimizer
+
+    def _answered(self, x: NDArray) -> _Pending | None:
+        gaps = (np.abs(self.pending - x) / self._box.width).max(-1)
+        return self._pending.pop(int(gaps.argmin())) if (gaps < MATCHING).any() else None
+
+    def _move_to(self, history: History, best: int) -> None:
+        """A better point within the trust region keeps what the descent has learnt."""
+        old, self._finished = self._descent, False
+        if old and np.linalg.norm(history.X[best] - history.X[old.centre]) <= old.radius:
+            old.centre = best
+        else:
+            self._descent = Descent.starting(history, best)
+
+    def _proposal(self) -> _Pending | None:
+        box, history = self._box, self._box.scaled(self.history)
+        taken = np.vstack([self.history.X, self.pending])
+        if self._x0 and not (taken == self._x0).all(-1).any():
+            return _Pending(self._x0)
+        if not len(taken):
+            return _Pending(box.middle.tolist())
+        rng, taken = np.random.default_rng([self._seed, len(taken)]), box.unit(taken)
+        if self._descent and (step := self._step(history, self._descent)):
+            if not (taken == box.unit(point := box.point(step.point))).all(-1).any():
+                return _Pending(point.tolist(), self._descent.centre, step.gain)
+            self._finished = True
+        if self._explores:
+            return _Pending(box.point(self._explored(history, taken, rng)).tolist())
+        return None if self._finished else _Pending(box.point(self._probe(taken, rng)).tolist())
+
+    def _step(self, history: History, descent: Descent) -> Step | None:
+        """The descent's next step, if it is its turn."""
+        if self._finished or any(each.centre is not None for each in self._pending):
+            return None
+        left = (self._budget or np.inf) - len(history) - len(self._pending)
+        closing = left <= history.X.shape[1] + 2 or not self._explores
+        if self._last == "find" and not closing and not len(history.equal):
+            return None  # exploring goes on while it pays
+        if (step := descent.step(history, *self._box.limits)) is None:
+            self._finished = True
+            return None
+        spread = np.ptp(history.y[~history.failed])
+        settled = step.gain < SETTLED * spread and history.violation[descent.centre] <= FEASIBLE
+        return step if closing or not settled or (left == np.inf and self._last == "miss") else None
+
+    def _explored(self, history: History, taken: NDArray, rng: np.random.Generator) -> NDArray:
+        if len(thinned(history)) < min(history.X.shape[1] + 2, 8):
+            return furthest(taken, rng)
+        if self._model is None or self._modelled < len(history):
+            self._model, self._modelled = global_model(history, self._model), len(history)
+        return most_promising(self._model, history, self._box.unit(self.pending), rng)
+
+    def _probe(self, taken: NDArray, rng: np.random.Generator) -> NDArray:
+        """For a batch: a step's length in a random direction, which tells the curvature there."""
+        centre, length = taken[0], FIRST_RADIUS
+        if self._descent:
+            centre = taken[self._descent.centre]
+            length = min(self._descent.radius, float(np.linalg.norm(taken[-1] - centre)) or np.inf)
+        direction, (lower, upper) = rng.normal(size=len(centre)), self._box.limits
+        step = length * direction / np.linalg.norm(direction)
+        outside = (centre + step < lower) | (centre + step > upper)
+        return centre + np.where(outside, -step, step)
