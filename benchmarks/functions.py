@@ -151,6 +151,8 @@ FUNCTIONS = {
     "Branin": Function(_branin, [(-5, 10), (0, 15)], 5 / (4 * math.pi)),
     "Hartmann-6": Function(_hartmann, [(0, 1)] * 6, -3.3223680114155147),
     "Levy-4": Function(_levy, [(-10, 10)] * 4, 0),
+    "Levy-6": Function(_levy, [(-10, 10)] * 6, 0),
+    "Ackley-5": Function(_ackley, [(-32.768, 32.768)] * 5, 0),
     "Ackley-3": Function(_ackley, [(-32.768, 32.768)] * 3, 0),
     "Rosenbrock-4": Function(_rosenbrock, [(-2.048, 2.048)] * 4, 0),
     "Styblinski-Tang-4": Function(_styblinski_tang, [(-5, 5)] * 4, 4 * -39.16616570377141),

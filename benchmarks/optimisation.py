@@ -1,13 +1,11 @@
-"""Regret of Bayesian optimisation with gradients, beside `SingleTaskGP` and L-BFGS-B."""
+"""Loops around stock acquisition functions: noisy data, and points that cluster."""
 
 import argparse
 import time
 import warnings
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
-import matplotlib.pyplot as plt
 import numpy as np
 import torch
 from botorch.acquisition import (
@@ -22,7 +20,6 @@ from botorch.models import SingleTaskGP
 from botorch.models.model import Model
 from botorch.optim import optimize_acqf
 from gpytorch.mlls import ExactMarginalLogLikelihood
-from scipy.optimize import minimize
 from torch import Tensor
 
 from gpytorch_degp import DerivativeGP, fit
@@ -30,9 +27,7 @@ from gpytorch_degp.acquisition import qDerivativeKnowledgeGradient
 
 from .functions import FUNCTIONS, Function
 
-BUDGETS = {"Branin": 20, "Rosenbrock-4": 30, "Styblinski-Tang-4": 30, "Hartmann-6": 30}
 NOISE = 0.05  # of the spread of the values, and of each slope
-FLOOR = 1e-12
 
 Fitter = Callable[[Tensor, Tensor, Tensor], Model]
 Chooser = Callable[[Model], AcquisitionFunction]
@@ -85,65 +80,6 @@ def loop(
     return X, results[:, 0], results[:, 1:]
 
 
-def bayesian(fitter: Fitter, function: Function, budget: int, seed: int) -> np.ndarray:
-    return -loop(function, budget, seed, fitter, log_ei)[1].numpy()
-
-
-def restarted_lbfgsb(function: Function, budget: int, seed: int) -> np.ndarray:
-    """The same first points; then descents from the best of them, and from random points."""
-    design, rng = function.design(function.dim + 2, seed), np.random.default_rng(seed)
-    values = function(design).tolist()
-
-    def fun(x: np.ndarray) -> tuple[float, np.ndarray]:
-        y, slope = function.with_gradient(torch.from_numpy(x)[None])
-        if not (design == torch.from_numpy(x)).all(-1).any():  # those are already paid for
-            values.append(float(y))
-        return float(y), slope[0].numpy()
-
-    start = design[np.argmin(values)].numpy()
-    while len(values) < budget:
-        minimize(fun, start, jac=True, method="L-BFGS-B", bounds=[(0, 1)] * function.dim)
-        start = rng.random(function.dim)
-    return np.array(values[:budget])
-
-
-METHODS = {
-    "DerivativeGP": partial(bayesian, with_gradients),
-    "SingleTaskGP": partial(bayesian, values_only),
-    "L-BFGS-B": restarted_lbfgsb,
-}
-
-
-def regret(arguments: argparse.Namespace) -> None:
-    print(
-        "| Function | Evaluations | Method | Median regret | Worst | Seeds won | CPU s/iteration |"
-    )
-    names = arguments.functions
-    figure, axes = plt.subplots(1, len(names), figsize=(3.2 * len(names), 3), squeeze=False)
-    for name, ax in zip(names, axes[0], strict=True):
-        function, budget, curves, seconds = FUNCTIONS[name], BUDGETS[name], {}, {}
-        for method, run in METHODS.items():
-            start = time.process_time()
-            values = np.array([run(function, budget, seed) for seed in range(arguments.seeds)])
-            iterations = arguments.seeds * (budget - function.dim - 2)
-            seconds[method] = (time.process_time() - start) / iterations
-            curves[method] = (np.minimum.accumulate(values, 1) - function.minimum).clip(FLOOR)
-        winners = np.argmin([curve[:, -1] for curve in curves.values()], 0)
-        for k, (method, curve) in enumerate(curves.items()):
-            low, median, high = np.quantile(curve, [0.25, 0.5, 0.75], axis=0)
-            ax.semilogy(range(1, budget + 1), median, label=method)
-            ax.fill_between(range(1, budget + 1), low, high, alpha=0.2)
-            print(
-                f"| {name} | {budget} | {method} | {median[-1]:.2g} | {curve[:, -1].max():.2g} "
-                f"| {(winners == k).sum()} | {seconds[method]:.2f} |",
-                flush=True,
-            )
-        ax.set(title=name, xlabel="evaluations")
-    axes[0, 0].set_ylabel("regret: median and quartiles")
-    axes[0, 0].legend()
-    figure.savefig(arguments.plot, dpi=100, bbox_inches="tight")
-
-
 def noisy(arguments: argparse.Namespace) -> None:
     """Noisy Branin, 15 evaluations. The regret is at the best point of the final mean."""
     function = FUNCTIONS["Branin"]
@@ -176,14 +112,12 @@ def clustering(arguments: argparse.Namespace) -> None:
     )
 
 
-PARTS = {part.__name__: part for part in (regret, noisy, clustering)}
+PARTS = {part.__name__: part for part in (noisy, clustering)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(PARTS))
-    parser.add_argument("--functions", nargs="+", default=list(BUDGETS))
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--plot", type=Path, default=Path("regret.png"))
     arguments = parser.parse_args()
     for part in arguments.parts:
         PARTS[part](arguments)

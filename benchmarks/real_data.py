@@ -23,6 +23,7 @@ from gpytorch_degp import (
     gradient,
 )
 
+from .data_files import load, split
 from .functions import errors
 from .measuring import seconds
 
@@ -38,18 +39,6 @@ MODELS = {
     "`DerivativeGP`": lambda X, y, G: DerivativeGP(X, y, grad=G),
     "3 groups": lambda X, y, G: MultiSubmodel(DerivativeGP(X, y, grad=G), 3),
 }
-
-
-def load(folder: Path, name: str, output: int | None) -> list[Tensor]:
-    file = np.load(folder / f"{name}.npz")
-    pick = slice(None) if output is None else (slice(None), output)
-    return [torch.from_numpy(a) for a in (file["x"], file["y"][pick], file["grad"][pick])]
-
-
-def split(data: list[Tensor], n: int, seed: int) -> list[Tensor]:
-    """Points, values and gradients of n random rows; and points and values of 200 others."""
-    order = np.random.default_rng(seed).permutation(len(data[0]))
-    return [*(part[order[:n]] for part in data), *(part[order[-200:]] for part in data[:2])]
 
 
 def hold_out(data: list[Tensor], model: str, seed: int) -> tuple[float, float]:

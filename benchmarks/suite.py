@@ -13,9 +13,9 @@ from torch import Tensor
 
 from gpytorch_degp import DerivativeGP, fit
 
+from .data_files import load, split
 from .functions import FUNCTIONS, errors
 from .measuring import in_release
-from .real_data import load, split
 
 RELEASE, SEEDS = "b489f26", (3, 4, 5)
 MAX_GAIN = 100  # so that no one problem decides the mean

@@ -22,7 +22,7 @@ from .history import FEASIBLE, History
 # Of the box's diagonal. A descent's cluster would tell the lengthscales of one basin alone.
 SPACING = 0.02
 MAX_ROWS = 600  # past this, each fit takes many seconds
-RAW_SAMPLES, RESTARTS, MAX_ITERATIONS = 512, 6, 40  # the descent polishes what this finds
+RAW_SAMPLES, RESTARTS, MAX_ITERATIONS = 512, 4, 25  # the descent polishes what this finds
 EQUALITY_BAND = 0.02  # of a constraint's spread; the descent closes the rest
 
 
@@ -52,8 +52,8 @@ def global_model(history: History, earlier: MultiOutputGP | None) -> MultiOutput
 
 def most_promising(
     model: MultiOutputGP, history: History, pending: NDArray, rng: np.random.Generator
-) -> NDArray:
-    """The point in the unit box, `(d,)`, with the most to promise beyond the `pending` ones."""
+) -> tuple[NDArray, float]:
+    """The point in the unit box with the most improvement to expect beyond the `pending` ones."""
     d, best = history.X.shape[1], history.best
     # Believing the model's own mean there leaves nothing more to learn at those points.
     unknown = np.vstack([pending, history.X[history.failed]])
@@ -70,11 +70,16 @@ def most_promising(
             raw.new_tensor([[0] * d, [1] * d]),
             q=1,
             num_restarts=RESTARTS,
-            options={"maxiter": MAX_ITERATIONS, "ftol": 1e-5},
+            options={"maxiter": MAX_ITERATIONS, "factr": 1e11},
             batch_initial_conditions=starts,
             retry_on_optimization_warning=False,
         )
-    return found[0][0].numpy(force=True)
+    return found[0][0].numpy(force=True), float(found[1].exp())
+
+
+def is_beside_best(history: History, point: NDArray) -> bool:
+    """Whether `point` is the descent's business, and no exploration."""
+    return bool(np.linalg.norm(point - history.X[history.best]) < 2 * SPACING * len(point) ** 0.5)
 
 
 def furthest(taken: NDArray, rng: np.random.Generator) -> NDArray:

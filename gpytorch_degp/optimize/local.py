@@ -12,8 +12,7 @@ from .taylor import Neighbours, Settings, TaylorModel, fitted
 
 # Lengths are shares of the bounds' range.
 FIRST_RADIUS, SHORTEST_STEP = 0.25, 1e-13
-CONSTRAINED = 2
-SPARE_NEIGHBOURS, MAX_ROWS = 4, 700  # beyond the d that fix a quadratic; the rows bound the cost
+MAX_ROWS = 700  # of a model, which bounds the cost of a step
 MAX_PAIRS = 40  # of steps that the guess at the Hessian remembers
 GOOD = 0.25  # the share of its predicted gain with which a step widens the region
 CLEAR_CHANGE = 3.0  # noise levels by which a gradient must change to tell a curvature
@@ -53,9 +52,7 @@ class Descent:
     @staticmethod
     def starting(history: History, centre: int) -> "Descent":
         """Constraints give even the first, linear models a minimum, and so allow a longer step."""
-        radius = FIRST_RADIUS * (
-            CONSTRAINED * history.X.shape[1] ** 0.5 if len(history.equal) else 1
-        )
+        radius = FIRST_RADIUS * (history.X.shape[1] ** 0.5 if len(history.equal) else 1)
         return Descent(centre, radius, radius)
 
     def step(self, history: History, lower: NDArray, upper: NDArray) -> Step | None:
@@ -146,7 +143,7 @@ class Descent:
         offsets = (history.X - history.X[centre]) @ axes
         distances = offsets**2 @ (np.sqrt(curvatures) if curvatures.all() else np.ones(d))
         usable = np.flatnonzero(~history.failed & (np.abs(offsets).max(-1) > SHORTEST_STEP / 10))
-        count = min(d + SPARE_NEIGHBOURS, max(MAX_ROWS // (d + 1), 2))
+        count = min(2 * d + 4, max(MAX_ROWS // (d + 1), 2))  # d fix a quadratic
         near = usable[np.argsort(distances[usable], kind="stable")[:count]]
         models = []
         for i, settings in enumerate(self.settings or [Settings()] * history.values.shape[1]):

@@ -11,14 +11,17 @@ from ..arrays import ArrayLike
 from ..models import MultiOutputGP
 from .arguments import as_array, evaluations_of
 from .box import Box, box_of
-from .exploring import furthest, global_model, most_promising, thinned
+from .exploring import furthest, global_model, is_beside_best, most_promising, thinned
 from .files import read_state, write_state
 from .history import FEASIBLE, History
 from .local import FIRST_RADIUS, Descent, Step
 from .result import Result, result_of
 from .taylor import Settings
 
-SETTLED = 1e-4  # of the values' spread; with less to gain, a descent has found its basin's depth
+# Of the spread of the better half of the values. With less to gain, a descent knows its depth.
+SETTLED = 1e-3
+EXPLORING_LEAD = 2.0  # over a step's gain, since further steps would follow that one
+FIRST_DESIGN = 8  # points at most, spread out before the first global model
 MATCHING = 1e-3  # of the range; a pending point that was rounded for a simulator is still that one
 
 
@@ -122,7 +125,7 @@ class Optimizer:
             asked = self._answered(self.history.X[new])
             if self._descent and asked and asked.centre == self._descent.centre:
                 self._descent.update(scaled, new, asked.gain)
-                self._last = "step"
+                self._last = "step" if self._descent.centre == new else "misstep"
             elif new == scaled.best:
                 self._move_to(scaled, new)
                 self._last = "find" if asked and new else "start"
@@ -171,35 +174,49 @@ class Optimizer:
         if not len(taken):
             return _Pending(box.middle.tolist())
         rng, taken = np.random.default_rng([self._seed, len(taken)]), box.unit(taken)
-        if self._descent and (step := self._step(history, self._descent)):
-            if not (taken == box.unit(point := box.point(step.point))).all(-1).any():
-                return _Pending(point.tolist(), self._descent.centre, step.gain)
-            self._finished = True
-        if self._explores:
-            return _Pending(box.point(self._explored(history, taken, rng)).tolist())
+        step = self._step(history, taken)
+        if self._explores and self._has_turn_to_explore(history, step):
+            point, promise = self._explored(history, taken, rng)
+            if step is None or promise > EXPLORING_LEAD * step.gain:
+                return _Pending(box.point(point).tolist())
+        if step and self._descent:
+            return _Pending(box.point(step.point).tolist(), self._descent.centre, step.gain)
         return None if self._finished else _Pending(box.point(self._probe(taken, rng)).tolist())
 
-    def _step(self, history: History, descent: Descent) -> Step | None:
-        """The descent's next step, if it is its turn."""
-        if self._finished or any(each.centre is not None for each in self._pending):
+    def _step(self, history: History, taken: NDArray) -> Step | None:
+        """The descent's next step, unless it has converged or is waiting for its last."""
+        waiting = any(each.centre is not None for each in self._pending)
+        if self._finished or waiting or not self._descent:
             return None
-        left = (self._budget or np.inf) - len(history) - len(self._pending)
-        closing = left <= history.X.shape[1] + 2 or not self._explores
-        if self._last == "find" and not closing and not len(history.equal):
-            return None  # exploring goes on while it pays
-        if (step := descent.step(history, *self._box.limits)) is None:
-            self._finished = True
-            return None
-        spread = np.ptp(history.y[~history.failed])
-        settled = step.gain < SETTLED * spread and history.violation[descent.centre] <= FEASIBLE
-        return step if closing or not settled or (left == np.inf and self._last == "miss") else None
+        step, box = self._descent.step(history, *self._box.limits), self._box
+        self._finished = not step or (taken == box.unit(box.point(step.point))).all(-1).any()
+        if step and self._explores:  # where f is 0, rounding alone would never end it
+            self._finished |= step.gain < np.finfo(float).eps * np.ptp(history.y[~history.failed])
+        return None if self._finished else step
 
-    def _explored(self, history: History, taken: NDArray, rng: np.random.Generator) -> NDArray:
-        if len(thinned(history)) < min(history.X.shape[1] + 2, 8):
-            return furthest(taken, rng)
+    def _has_turn_to_explore(self, history: History, step: Step | None) -> bool:
+        """Each search goes on while it pays. The last evaluations are the descent's."""
+        if step is None:
+            return True
+        left = (self._budget or np.inf) - len(history) - len(self._pending)
+        if left <= history.X.shape[1] + 2 or history.violation[history.best] > FEASIBLE:
+            return False
+        if step.gain < SETTLED * np.ptp(
+            np.sort(history.y[~history.failed])[: len(history) // 2 + 1]
+        ):
+            return left < np.inf or self._last != "miss"
+        return self._last in ("find", "misstep")
+
+    def _explored(
+        self, history: History, taken: NDArray, rng: np.random.Generator
+    ) -> tuple[NDArray, float]:
+        """A point, and its expected improvement."""
+        if len(thinned(history)) < min(history.X.shape[1] + 2, FIRST_DESIGN):
+            return furthest(taken, rng), np.inf
         if self._model is None or self._modelled < len(history):
             self._model, self._modelled = global_model(history, self._model), len(history)
-        return most_promising(self._model, history, self._box.unit(self.pending), rng)
+        point, promise = most_promising(self._model, history, self._box.unit(self.pending), rng)
+        return (furthest(taken, rng), 0) if is_beside_best(history, point) else (point, promise)
 
     def _probe(self, taken: NDArray, rng: np.random.Generator) -> NDArray:
         """For a batch: a step's length in a random direction, which tells the curvature there."""

@@ -10,6 +10,9 @@ from scipy.optimize import minimize
 
 from .taylor import TaylorModel
 
+# Standard deviations by which the objective and the inequalities are taken to be worse than their
+# means. Polynomials have spurious minima wherever they are unsure.
+CAUTION = 0.5
 MET = 1e-6  # the share of a step by which SLSQP may miss a constraint that it has met
 
 Smooth = Callable[[NDArray], tuple[NDArray, NDArray]]
@@ -41,7 +44,10 @@ class StepProblem:
 
     def constraints(self, u: NDArray) -> tuple[NDArray, NDArray]:
         """Their values and gradients, scaled so that a value is about a distance."""
-        found = [model(u) for model in self.models[1:]]
+        found = [
+            m(u, 0 if equal else -CAUTION)
+            for m, equal in zip(self.models[1:], self.equal, strict=True)
+        ]
         values = self.at_centre + np.array([value for value, _ in found])
         slopes = np.array([slope for _, slope in found]).reshape(len(found), len(u))
         return values / self.norms[1:], slopes / self.norms[1:, None]
@@ -66,7 +72,7 @@ class StepProblem:
         return bool(np.abs(self.shortfalls(u)).max(initial=0) <= MET * self.length)
 
     def _objective(self, u: NDArray) -> tuple[NDArray, NDArray]:
-        value, slope = self.models[0](u)
+        value, slope = self.models[0](u, CAUTION)
         return value / self.norms[0], slope / self.norms[0]
 
     def _infeasibility(self, u: NDArray) -> tuple[NDArray, NDArray]:

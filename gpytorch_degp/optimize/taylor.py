@@ -12,15 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial.polynomial import polyder, polyval
 from numpy.typing import NDArray
-from scipy.linalg import LinAlgError, cho_factor, cho_solve
+from scipy.linalg.lapack import dpotrf, dpotrs
 
 # Of t^p for p up to 6, as in exp(t) less its first two terms. Higher powers only extrapolate worse.
 SERIES = np.array([0, 0, *(1 / math.factorial(p) for p in range(2, 7))])
 DERIVATIVES = np.array([np.pad(polyder(SERIES, k), (0, k)) for k in range(3)]).T
 NUGGET = 1e-10  # relative to each row's own variance
 STEP = 4.0  # between the values of a hyperparameter that are tried
-REACHES = 0.02, 1e6
-NOISE_PRICE = 3.0  # nats; noise gives up the fast convergence of exact data
+REACHES = 1e-3, 1e6
+# In nats, and per row. Noise gives up the fast convergence of exact data, and passes for slack.
+NOISE_PRICE, ROW_PRICE = 3.0, 0.3
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class TaylorModel:
 
     Attributes:
         loss: The negative log likelihood at the best output scale, up to a constant.
-        noise_level: The standard deviation of the gradients' noise.
+        slope: The gradient of the mean at the centre.
     """
 
     def __init__(self, data: Neighbours, settings: Settings) -> None:
@@ -65,21 +66,37 @@ class TaylorModel:
         logs = np.log(curvatures) if curvatures.all() else 0 * curvatures
         shape = np.exp(settings.power * (logs - logs.mean()))
         self.metric = shape / (settings.reach * (U**2 @ shape).max(initial=1e-300))
-        self.weights, self.loss, self.noise_level = np.zeros((0, 1 + U.shape[1])), 0.0, 0.0
+        self._noise = (
+            settings.noise * float(np.exp(2 * np.log(self.metric).mean())) if len(U) else 0
+        )
+        self.weights, self.loss, self.variance = np.zeros((0, 1 + U.shape[1])), 0.0, 0.0
         if len(U):
             rest = data.rises - U @ data.slope - U**2 @ curvatures / 2
-            self._solve(np.column_stack([rest, data.slopes - data.slope - U * curvatures]))
-        self._turned = U * self.metric, self.weights[:, 1:] * self.metric
-        error = self.weights[:, 0] @ U + self.weights[:, 1:].sum(0)
-        self.slope = data.slope + self._noise * error if len(U) else data.slope
+            self._fit(np.column_stack([rest, data.slopes - data.slope - U * curvatures]))
+        self.slope = self(np.zeros_like(data.slope))[1]
 
-    def __call__(self, u: NDArray) -> tuple[float, NDArray]:
-        """The mean at the offset `u`, `(d,)`, and its gradient."""
-        (points, rays), heights = self._turned, self.weights[:, 0]
-        (k, first, second), along = polyval(points @ u, DERIVATIVES), rays @ u
-        bent = self.data.curvatures * u
-        value = u @ (self.slope + bent / 2) + k @ heights + first @ along
-        return value, self.slope + bent + (first * heights + second * along) @ points + first @ rays
+    def __call__(self, u: NDArray, caution: float = 0.0) -> tuple[float, NDArray]:
+        """The mean at `u`, `(d,)`, plus `caution` standard deviations; and its gradient.
+
+        Under noise there is no caution, as even the shortest step would then look too risky.
+        """
+        data, noise, turned = self.data, self._noise, self.metric * u
+        k, first, second = polyval(data.offsets @ turned, DERIVATIVES)
+        at_values = k + noise * data.offsets @ u
+        cross = np.column_stack([at_values, first[:, None] * turned + noise * u])
+        value, weights = u @ (data.slope + data.curvatures * u / 2), self.weights
+        slope = data.slope + data.curvatures * u
+        value += (cross * weights).sum()
+        if caution and len(cross) and u.any() and not noise:
+            prior, rising, _ = polyval(u @ turned, DERIVATIVES)
+            solved = self._solved(cross)
+            spread = math.sqrt(self.variance * max(prior - (cross * solved).sum(), NUGGET * prior))
+            rate = caution * self.variance / max(spread, 1e-300)
+            value, slope = value + caution * spread, slope + rate * rising * turned
+            weights = weights - rate * solved
+        heights, rays = weights[:, 0], weights[:, 1:]
+        bent = (first * heights + second * (rays @ turned)) @ data.offsets + first @ rays
+        return value, slope + self.metric * bent + noise * (heights @ data.offsets + rays.sum(0))
 
     def covariance(self) -> NDArray:
         """Of the neighbours' values and gradients, point by point, `(m(1 + d), m(1 + d))`."""
@@ -94,30 +111,31 @@ class TaylorModel:
         K[:, axes, :, axes] += self.metric[:, None, None] * first + noise * (1 + np.eye(m))
         return K.reshape(m * (d + 1), -1)
 
-    @property
-    def _noise(self) -> float:
-        """In the kernel's units, in which a unit of `Settings.noise` is a unit of curvature."""
-        return self.settings.noise * float(np.exp(2 * np.log(self.metric).mean()))
-
-    def _solve(self, residuals: NDArray) -> None:
+    def _fit(self, residuals: NDArray) -> None:
         K = self.covariance()
-        scale = K.diagonal() ** -0.5
+        self._scale = scale = K.diagonal() ** -0.5
         K *= scale
         K *= scale[:, None]
         for nugget in NUGGET * 100.0 ** np.arange(6):
             np.fill_diagonal(K, 1 + nugget)
-            try:
-                factor = cho_factor(K, check_finite=False)
+            self._factor, failed = dpotrf(K)
+            if not failed:
                 break
-            except LinAlgError:
-                continue
-        scaled = residuals.ravel() * scale
-        solved = cho_solve(factor, scaled, check_finite=False)
-        variance = max(scaled @ solved / len(K), 1e-300)
-        self.weights = (solved * scale).reshape(residuals.shape)
-        self.loss = len(K) / 2 * math.log(variance) + np.log(factor[0].diagonal() / scale).sum()
-        self.loss += NOISE_PRICE * (self.settings.noise > 0)
-        self.noise_level = math.sqrt(self._noise * variance)
+        self.weights = self._solved(residuals)
+        self.variance = max((residuals * self.weights).sum() / len(K), 1e-300)
+        self.loss = (
+            len(K) / 2 * math.log(self.variance) + np.log(self._factor.diagonal() / scale).sum()
+        )
+        self.loss += (NOISE_PRICE + ROW_PRICE * len(K)) * (self.settings.noise > 0)
+
+    def _solved(self, table: NDArray) -> NDArray:
+        solved = dpotrs(self._factor, table.ravel() * self._scale)[0]
+        return (solved * self._scale).reshape(table.shape)
+
+    @property
+    def noise_level(self) -> float:
+        """The standard deviation of the gradients' noise."""
+        return math.sqrt(self._noise * self.variance)
 
 
 def fitted(data: Neighbours, settings: Settings) -> TaylorModel:
