@@ -144,9 +144,7 @@ def cost(seeds: int) -> None:
     options = {"search": "local", "max_evaluations": 130, "progress": False}
     minimize(fun, -np.ones(30), callback=lambda x: times.append(time.process_time()), **options)
     early, late = np.diff(times)[30:50].mean(), np.diff(times)[-20:].mean()
-    print(
-        f"Rosenbrock-30: {1e3 * early:.0f} ms at 40 points, {1e3 * late:.0f} ms at {len(times) - 10}."
-    )
+    print(f"{1e3 * early:.0f} ms at 40 points, and {1e3 * late:.0f} ms at {len(times) - 10}.")
 
 
 PARTS = {part.__name__: part for part in (local, noisy, constrained, cost)}

@@ -26,6 +26,7 @@ from gpytorch_degp import (
 from .data_files import load, split
 from .functions import errors
 from .measuring import seconds
+from .speed import step_of
 
 SETS = {  # the file, and which of its outputs
     "NACA 0012 drag": ("naca0012", 1),
@@ -72,7 +73,7 @@ def ethanol(folder: Path) -> None:
         options = {"covar_module": ethanol_kernel(symmetric), "normalize": "outputs"}
         return DerivativeGP(X[train][:n], y[train][:n], grad=G[train][:n], **options)
 
-    plain, six = (seconds(lambda m=model_of(100, s): m.loss().backward(), 3) for s in (False, True))
+    plain, six = (seconds(step_of(model_of(100, s)), 3) for s in (False, True))
     print(f"Ethanol: a step with six permutations costs {six / plain:.1f} times one without.")
     for n in 100, 200:
         fit(model := model_of(n, True), progress=False)

@@ -11,7 +11,7 @@ from botorch.sampling import MCSampler
 from botorch.utils.transforms import concatenate_pending_points, t_batch_mode_transform
 from torch import Tensor
 
-from ..models import DerivativeGP
+from ..models.updatable import UpdatableModel
 from ..operators import Operator, Partial, as_operators, gradient
 
 
@@ -22,7 +22,7 @@ class qDerivativeKnowledgeGradient(qKnowledgeGradient):
     `(b, q + num_fantasies, d)`, and `optimize_acqf` returns the q candidates.
 
     Args:
-        model: A fitted `DerivativeGP`.
+        model: A fitted `DerivativeGP` or `MultiSubmodel`.
         args: `qKnowledgeGradient`'s other arguments, such as `num_fantasies`.
         operators: The derivatives that an evaluation returns, beside the value. By default, the
             gradient.
@@ -31,7 +31,7 @@ class qDerivativeKnowledgeGradient(qKnowledgeGradient):
 
     def __init__(
         self,
-        model: DerivativeGP,
+        model: UpdatableModel,
         *args: Any,
         operators: Operator | Iterable[Operator] | None = None,
         **kwargs: Any,
@@ -45,19 +45,19 @@ class qDerivativeVarianceReduction(AcquisitionFunction):
     It takes `(b, q, d)` and gives `(b,)`. Maximise it for active learning.
 
     Args:
-        model: A fitted `DerivativeGP`.
+        model: A fitted `DerivativeGP` or `MultiSubmodel`.
         mc_points: Where accuracy matters, `(m, d)`.
         operators: The derivatives that an evaluation returns, beside the value. By default, the
             gradient.
         X_pending: Points being evaluated now, `(p, d)`.
     """
 
-    model: DerivativeGP
+    model: UpdatableModel
     mc_points: Tensor
 
     def __init__(
         self,
-        model: DerivativeGP,
+        model: UpdatableModel,
         mc_points: Tensor,
         operators: Operator | Iterable[Operator] | None = None,
         X_pending: Tensor | None = None,
@@ -87,7 +87,7 @@ class _Measuring(Model):
 
     num_outputs = 1
 
-    def __init__(self, model: DerivativeGP, operators: list[Operator]) -> None:
+    def __init__(self, model: UpdatableModel, operators: list[Operator]) -> None:
         super().__init__()
         self.model, self.operators = model, operators
 
@@ -98,15 +98,15 @@ class _Measuring(Model):
     def posterior(self, *args: Any, **kwargs: Any) -> Posterior:
         return self.model.posterior(*args, **kwargs)
 
-    def fantasize(self, X: Tensor, sampler: MCSampler) -> DerivativeGP:
+    def fantasize(self, X: Tensor, sampler: MCSampler) -> UpdatableModel:
         return self.model.fantasize(X, sampler, operators=self.operators)
 
 
 def _returned(
-    model: DerivativeGP, operators: Operator | Iterable[Operator] | None
+    model: UpdatableModel, operators: Operator | Iterable[Operator] | None
 ) -> list[Operator]:
     """The value, and then the derivatives."""
-    if not isinstance(model, DerivativeGP):
+    if not isinstance(model, UpdatableModel):
         raise NotImplementedError(
             f"{type(model).__name__} does not support fantasies of derivatives; use a DerivativeGP."
         )

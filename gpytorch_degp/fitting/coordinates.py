@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from botorch.models.model import Model
@@ -88,8 +89,9 @@ class Coordinates:
         level, orders = model.likelihood.log_level, view.data.point.new_tensor(noisy)
         quietest, loudest = map(math.log, NOISE_RANGE)
         entries[problem.name(level)] = _Entry(level, None, quietest, loudest, orders)
-        discrete: list = [] if model.discrete is None else [model.discrete, *model.discrete.columns]
-        for module in model.warp.map, model.output_warp, model.terms, *discrete:
+        discrete = [] if model.discrete is None else [model.discrete, *model.discrete.columns]
+        limited: list[Any] = [*discrete, model.warp.map, model.output_warp, model.terms]
+        for module in limited:
             for name, limits in module.LIMITS.items():
                 entry = entries[problem.name(getattr(module, name))]
                 entry.lower, entry.upper = limits

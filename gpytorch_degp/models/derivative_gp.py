@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self
 
 import torch
-from botorch.models.model import FantasizeMixin
-from botorch.sampling import MCSampler
 from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
 from gpytorch.means import ConstantMean
@@ -18,28 +16,26 @@ from ..dataset import Dataset
 from ..kernels.parts import swapped_axes
 from ..kernels.terms import Terms
 from ..kernels.warps import AsinhWarp, KumaraswamyWarp
-from ..labels import Labels, Names, labels_of
-from ..observations import Bounded, Layout, Observed, Table, copied, tables_at
-from ..operators import Operator
+from ..labels import Names, labels_of
+from ..observations import Bounded, Observed, Table, copied
 from ..rows import Rows
 from ..solvers.span import is_wide
 from ..sums import sums_for
-from .base import DerivativeModel
-from .columns import Roles, as_list, check_categories
+from .columns import Roles, as_list
 from .hyperpriors import typical_lengthscale
 from .inference import Inference, Iterated
 from .near_repeats import near_repeat_scatter
 from .noise import Noise, repeat_scatter
 from .outputs import OutputWarp, check_logarithm, logarithm_of
-from .predictors import Predictor, conditioned
-from .prior import OptionalWarp, Prior
+from .prior import OptionalWarp
 from .scaling import Scaling, check_same_order, ranges_for
 from .structure import RELEASE_0_1, Record, Structure
+from .updatable import UpdatableModel
 
 SUBSET_ROWS = 3200  # from which the iterative solver takes its hyperparameters
 
 
-class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `posterior` differs
+class DerivativeGP(UpdatableModel):
     """A Gaussian process on f, given values and derivatives of any order along any rays.
 
     For operators L observed as y, the posterior of an operator L* has mean m* + k*ᵀK⁻¹(y − m) and
@@ -134,7 +130,7 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
     ) -> Self:
         """For data that has been checked before, as a stored model's has."""
         model = cls.__new__(cls)
-        DerivativeModel.__init__(model)
+        UpdatableModel.__init__(model)
         model._set_data(tables, solver)
         model.bounds, model.columns, model.roles = bounds, columns, roles
         model._add_modules(**options)
@@ -182,10 +178,6 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         return Inference(self.data)
 
     @property
-    def batch_shape(self) -> torch.Size:
-        return torch.broadcast_shapes(*(table.batch_shape for table in self._fantasies))
-
-    @property
     def train_inputs(self) -> tuple[Tensor]:
         """The points that have values, as BoTorch expects."""
         return (self._observed_values()[0],)
@@ -205,91 +197,17 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         """The iterative solver's largest relative residual so far; `None` for exact solvers."""
         return getattr(self.predictor().solver, "residual", None)
 
-    def condition_on_observations(  # type: ignore[override]
-        self,
-        X: ArrayLike,
-        Y: ArrayLike,
-        grad: ArrayLike = None,
-        derivatives: Iterable[Observed | Bounded] = (),
-        *,
-        noise: ArrayLike = None,
-        grad_var: ArrayLike = None,
-        hess: ArrayLike = None,
-    ) -> Self:
-        """A new model with more data and the same hyperparameters, by updating the factor.
-
-        Args:
-            X: `(..., q, d)`.
-            Y: `(q,)` or `(..., q, 1)`; `None` for derivatives alone.
-            noise: Known variances of `Y`. The other arguments are as for the constructor.
-        """
-        given = {"Y": Y, "noise": noise, "grad": grad, "grad_var": grad_var, "hess": hess}
-        tables, bounds = self._tables_at(self._points(X), self._labels(X), given, derivatives)
-        for table in *tables, *bounds:
-            check_categories(table.X, self.discrete, self.scaling, self.columns)
-        model = self._given(tables)
-        if bounds:
-            model.bounds, model._cache = [*self.bounds, *copied(bounds, self.train_X.device)], None
-        return model
-
-    def get_fantasy_model(
-        self, inputs: Tensor, targets: Tensor, noise: Tensor | None = None
-    ) -> Self:
-        """`condition_on_observations` for `ModelListGP`, which leaves off the output dimension."""
-        noise = None if noise is None else noise[..., None]
-        return self.condition_on_observations(inputs, targets[..., None], noise=noise)
-
-    def fantasize(  # type: ignore[override]
-        self,
-        X: Tensor,
-        sampler: MCSampler,
-        observation_noise: Tensor | None = None,
-        operators: Operator | Iterable[Operator] | None = None,
-        propagate_grads: bool = False,
-    ) -> Self:
-        """A batch of models, `(fantasies, ...)`, each given a sample of `operators` at `X`.
-
-        Args:
-            X: `(..., q, d)`.
-            sampler: Draws the fantasies.
-            observation_noise: Variances that broadcast to `(..., q, k)`. By default, the mean
-                noise of the data of the same order.
-            operators: By default, the value.
-            propagate_grads: BoTorch's flag. Gradients to `X` always propagate.
-        """
-        X, listed = self._points(X), self._operators(X, operators)
-        noise = True if observation_noise is None else observation_noise
-        posterior = self.posterior(X, observation_noise=noise, operators=listed)
-        if X.shape[-2]:
-            values = sampler(posterior)
-        else:
-            values = posterior.mean.expand(*sampler.sample_shape, *posterior.mean.shape)
-        # These variances are already the calibrated model's own.
-        variances = posterior.noise / self.predictor().prior.noise.stated_inflation
-        return self._given([Table(X, listed, values, variances)], measured=False)
-
-    def _tables_at(
-        self, X: Tensor, labels: Labels, given: dict[str, ArrayLike], derivatives: Any
-    ) -> tuple[list[Table], list[Table]]:
-        """The measurements, and the bounds."""
-        layout = Layout(self.roles.names, self.roles.axes)
-        tables, bounds = tables_at(X, labels, layout, given, derivatives)
-        limits = (self.roles.without_slopes(table) for table in bounds)
-        return (
-            [self.roles.without_slopes(table) for table in tables],
-            [table for table in limits if not table.values.isnan().all()],
-        )
-
-    def _given(self, tables: list[Table], measured: bool = True) -> Self:
-        """With `tables` too. Unlike fantasies, `measured` ones have the faults of their sources."""
-        self._check_tables(tables)
-        model, trust = self.clone().eval(), self.record.structure.trust
+    def _extended(
+        self, tables: list[Table], bounds: list[Table], measured: bool
+    ) -> tuple[Self, list[Table] | None]:
+        self._check_tables([*tables, *bounds])
+        model, trust, device = self.clone().eval(), self.record.structure.trust, self.train_X.device
+        model.bounds = [*self.bounds, *copied(bounds, device)]
         trusted = [trust.applied(table) for table in tables] if measured and trust else tables
         if self._fantasies or any(table.batch_shape for table in tables):
             model._fantasies += trusted
-            model._remember(_conditioned(self.predictor(), trusted))
-            return model
-        tables = copied(tables, self.train_X.device)
+            return model, trusted
+        tables = copied(tables, device)
         values = self._tables[0].followed_by(tables[0])
         model._set_data([values, *self._tables[1:], *tables[1:]], self.solver)
         if self.scaling.logarithmic:
@@ -298,9 +216,7 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
         noisier = noise.admit(repeat_scatter(data, self.scaling.span, noise.size))
         if noise.learned:
             noisier |= noise.admit(near_repeat_scatter(model.prior, data, tables))
-        if not noisier and self._cache is not None and self.predictor().updates_left > 0:
-            model._remember(_conditioned(self.predictor(), copied(trusted, self.train_X.device)))
-        return model
+        return model, None if noisier else copied(trusted, device)
 
     def _check_tables(self, tables: Iterable[Table]) -> None:
         """Refuse derivatives that the kernel lacks, among the data and `tables`."""
@@ -313,9 +229,6 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
                 rows = sums_for(X, used).terms
                 order, moved = max(order, len(rows.slots)), moved | rows.moved()
         self._check_order(order, moved)
-
-    def new_predictor(self, prior: Prior) -> Predictor:
-        return _conditioned(super().new_predictor(prior), self._fantasies)
 
     def _shared(self) -> list[object]:
         return [self.data, self._loss_data, *self._tables, *self._fantasies, *self.bounds]
@@ -412,13 +325,6 @@ class DerivativeGP(DerivativeModel, FantasizeMixin):  # type: ignore[misc]  # `p
             self.bounds = copied(self.bounds, device)
             self.data, self._loss_data = self.data.to(device), self._loss_data.to(device)
         return self
-
-
-def _conditioned(predictor: Predictor, tables: Iterable[Table]) -> Predictor:
-    for X, operators, values, variances in tables:
-        rows = sums_for(X, operators)
-        predictor = conditioned(predictor, rows, rows.flatten(values), rows.flatten(variances))
-    return predictor
 
 
 def _default_kernel(scaling: Scaling) -> Kernel:

@@ -48,7 +48,15 @@ class Ensemble(Predictor):
         return rows.totals(total.view(*rows.terms.batch_shape, rows.terms.size))
 
     def explained(self, rows: Rows) -> Factors:
-        flat, trend = rows.terms.unbatched(), self.trend
+        linear, cross = self.data_weights(rows.terms.unbatched())
+        rest = cross - symmetric(self._product, linear) - self.solver.padding * linear
+        shape = (*rows.terms.batch_shape, rows.terms.size)
+        linear, cross, rest = (rows.collect(p.unflatten(0, shape)) for p in (linear, cross, rest))
+        return [(linear, cross), (rest, linear)]
+
+    def data_weights(self, flat: Rows) -> tuple[Tensor, Tensor]:
+        """λ and k* for rows with no batch, each `(size, N)`."""
+        trend = self.trend
         terms = self._product_rule(flat)
         cross, weights = next(terms)
         linear = self.solver.blend(cross, weights)
@@ -57,10 +65,7 @@ class Ensemble(Predictor):
         if trend.size:
             gap = self.prior.basis(flat) - linear @ trend.basis.mT
             linear = linear + unwhiten(whiten(gap, trend.factor), trend.factor) @ trend.solved_basis
-        rest = cross - symmetric(self._product, linear) - self.solver.padding * linear
-        shape = (*rows.terms.batch_shape, rows.terms.size)
-        linear, cross, rest = (rows.collect(p.unflatten(0, shape)) for p in (linear, cross, rest))
-        return [(linear, cross), (rest, linear)]
+        return linear, cross
 
     def _product_rule(self, rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
         """Covariances with the data, and the weights they go with; first `rows`' own."""

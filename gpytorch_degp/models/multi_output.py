@@ -267,7 +267,7 @@ def _by_output(given: dict[str, Any], outputs: Names, m: int) -> list[dict[str, 
         else:
             outputs_of_keys = outputs
         for output, part in data.items():
-            if part is not None:
+            if part is not None or name != "derivatives":
                 parts[_number(output, outputs_of_keys, m, name)][name] = part
     return parts
 

@@ -1,12 +1,14 @@
 """The weighted ensemble of derivative-enhanced Gaussian processes (WDEGP)."""
 
 from collections.abc import Iterable
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from ..arrays import ArrayLike
+from ..kernels.radial import squared_distances
+from ..observations import Table
 from ..operators import Operator
 from ..solvers.submodels import Partition
 from .base import DerivativeModel
@@ -16,13 +18,14 @@ from .groups import label_points
 from .inference import Grouped
 from .posterior import Posterior
 from .unwarped import Unwarped
+from .updatable import UpdatableModel
 
 
 def _of_model(name: str) -> Any:
     return property(lambda self: getattr(self.model, name))
 
 
-class MultiSubmodel(DerivativeModel):
+class MultiSubmodel(UpdatableModel):
     """Predicts Σ wₖ(x) μₖ(x), where submodel k has all the values and its own group's derivatives.
 
     The weights sum to 1, and are 1 or 0 at the data (Han, Zhang, Song and Zhang 2017). The loss
@@ -50,6 +53,7 @@ class MultiSubmodel(DerivativeModel):
     discrete = _of_model("discrete")
     roles = _of_model("roles")
     bounds = _of_model("bounds")
+    _fantasies = _of_model("_fantasies")
     record = _of_model("record")
     has_default_kernel = _of_model("has_default_kernel")
     train_X = _of_model("train_X")
@@ -63,8 +67,6 @@ class MultiSubmodel(DerivativeModel):
         super().__init__()
         if not isinstance(model, DerivativeGP) or model.batch_shape or not len(model.data):
             raise ValueError("model must be a DerivativeGP that has data, and no batches of it.")
-        if model.bounds:
-            raise NotImplementedError("MultiSubmodel cannot take Bounded; use the DerivativeGP.")
         if distributed and not torch.distributed.is_initialized():
             raise ValueError("distributed=True needs torch.distributed.init_process_group() first.")
         self.model = model
@@ -98,10 +100,6 @@ class MultiSubmodel(DerivativeModel):
         labels = made.labels.to(self.data.points.device)
         return Grouped(self.data, labels, made.count, made.distributed)
 
-    @property
-    def batch_shape(self) -> torch.Size:
-        return torch.Size()
-
     def weights(self, X: ArrayLike) -> Tensor:
         """The weight of each of the M submodels at `X`, `(..., n, d)` → `(..., n, M)`."""
         rows = self._rows(X, None)
@@ -117,14 +115,14 @@ class MultiSubmodel(DerivativeModel):
         members = [ensemble.member(k) for k in range(self._partition.count)]
         return [Posterior(m if m.prior.is_linear else Unwarped(m), rows, noise) for m in members]
 
-    def condition_on_observations(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Not supported, as new points would change the groups and the weights."""
-        raise NotImplementedError(
-            "MultiSubmodel does not support conditioning, fantasies or pathwise samples. "
-            "Use its DerivativeGP, `.model`, or build a new MultiSubmodel on the new data."
-        )
-
-    fantasize = get_fantasy_model = condition_on_observations
+    def _extended(
+        self, tables: list[Table], bounds: list[Table], measured: bool
+    ) -> tuple[Self, list[Table] | None]:
+        model, update = self.model._extended(tables, bounds, measured)
+        made, new, old = self._partition, model.data.points, self.data.points
+        distances = squared_distances(*map(self.scaling.unit_points, (new, old)))
+        labels = made.labels.to(old.device)[distances.argmin(-1)]
+        return self.from_labels(model, labels, made.count, made.distributed), update
 
     def _ensemble(self) -> Ensemble:
         ensemble = self.predictor().root

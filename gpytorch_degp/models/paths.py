@@ -1,6 +1,6 @@
 """Posterior sample functions for BoTorch's `draw_matheron_paths`."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from botorch.sampling.pathwise import SamplePath
@@ -11,8 +11,8 @@ from ..calculus import Function, applied_flat
 from ..kernels.features import random_features
 from ..rows import Rows
 from ..solvers.cholesky import unwhiten, whiten
-from .derivative_gp import DerivativeGP
-from .multi_submodel import MultiSubmodel
+from .base import DerivativeModel
+from .ensemble import Ensemble
 from .predictors import Conditioned, Exact, Predictor
 from .unwarped import Unwarped
 
@@ -20,32 +20,36 @@ FEATURES = 4096
 
 
 class _LatentPaths:
-    """Matheron's rule: a prior sample g, plus the posterior mean given the data y − Lg − ε."""
+    """Matheron's rule: the mean, plus the error that the model would make on a prior sample."""
 
-    def __init__(self, exact: Predictor, sample_shape: torch.Size) -> None:
-        assert isinstance(exact, Exact)
-        self.exact, self.sample_shape = exact, sample_shape
-        data, noise, trend = exact.data, exact.solver.system.noise, exact.trend
-        self.features = random_features(exact.kernel, data.points, FEATURES)
-        self.amplitudes = noise.new_empty(sample_shape.numel(), FEATURES).normal_()
+    def __init__(self, predictor: Predictor, sample_shape: torch.Size) -> None:
+        self.predictor, noise = predictor, predictor.solver.system.noise
+        self.features = random_features(predictor.kernel, predictor.data.points, FEATURES)
+        amplitudes = noise.new_empty(sample_shape.numel(), FEATURES).normal_()
         sampled = [
-            applied_flat(lambda X: self.features(X) @ self.amplitudes.mT, piece)
-            for block in data.blocks
+            applied_flat(lambda X: self.features(X) @ amplitudes.mT, piece)
+            for block in predictor.data.blocks
             for piece in block.split(512)
         ]
-        errors = torch.cat(sampled).mT
-        errors = errors + noise.sqrt() * torch.randn_like(errors)
-        shift = unwhiten(whiten(errors @ trend.solved_basis.mT, trend.factor), trend.factor)
-        self.coefficients = -torch.cat(
-            [exact.solver.solve(errors - shift @ trend.basis), shift], -1
-        )
+        data = torch.cat(sampled).mT
+        data = data + noise.sqrt() * torch.randn_like(data)
+        if isinstance(predictor, Exact):  # solved once here, and not for each point
+            trend = predictor.trend
+            shift = unwhiten(whiten(data @ trend.solved_basis.mT, trend.factor), trend.factor)
+            data = torch.cat([predictor.solver.solve(data - shift @ trend.basis), shift], -1)
+        self.weights = torch.cat([amplitudes, -data], -1).view(*sample_shape, -1)
 
     def __call__(self, X: Tensor) -> Tensor:
-        exact, rows = self.exact, Rows(X)
-        cross = exact.kernel.cross(rows, exact.data.blocks)
-        terms = torch.cat([self.features(X), cross, exact.prior.basis(rows)], -1)
-        weights = torch.cat([self.amplitudes, self.coefficients], -1).view(*self.sample_shape, -1)
-        return exact.mean(rows) + torch.einsum("...nf,...f->...n", terms, weights)
+        predictor, rows = self.predictor, Rows(X)
+        if isinstance(predictor, Ensemble):
+            terms = [predictor.data_weights(rows.unbatched())[0].unflatten(0, X.shape[:-1])]
+        else:
+            terms = [
+                predictor.kernel.cross(rows, predictor.data.blocks),
+                predictor.prior.basis(rows),
+            ]
+        table = torch.cat([self.features(X), *terms], -1)
+        return predictor.mean(rows) + torch.einsum("...nf,...f->...n", table, self.weights)
 
 
 def _drawn(predictor: Predictor, sample_shape: torch.Size) -> Function:
@@ -85,17 +89,12 @@ class PosteriorPaths(SamplePath):
         """BoTorch's hook for fully Bayesian models, which these are not."""
 
 
-@DrawMatheronPaths.register(DerivativeGP)
+@DrawMatheronPaths.register(DerivativeModel)
 @torch.no_grad()
-def _draw(model: DerivativeGP, *, sample_shape: torch.Size, **_: Any) -> PosteriorPaths:
+def _draw(model: DerivativeModel, *, sample_shape: torch.Size, **_: Any) -> PosteriorPaths:
     if model.batch_shape:
         raise NotImplementedError("Pathwise samples do not support a batch of fantasy models.")
     predictor = model.predictor()
     if predictor.latent is not predictor.root and not model.bounds:
         predictor = model.new_predictor(predictor.prior)  # each update would differentiate the last
     return PosteriorPaths(predictor, torch.Size(sample_shape))
-
-
-@DrawMatheronPaths.register(MultiSubmodel)
-def _refuse(model: MultiSubmodel, **_: Any) -> NoReturn:
-    model.fantasize()

@@ -41,12 +41,13 @@ def global_model(history: History, earlier: MultiOutputGP | None) -> MultiOutput
     """Of minus the objective, and of the constraints, which get no search for their structure."""
     data = history.rows(thinned(history))
     signs = np.where(np.arange(data.values.shape[1]), 1, -1)
-    plain = dict.fromkeys(range(1, len(signs)))
-    model = MultiOutputGP(data.X, data.values * signs, grad=data.slopes * signs[:, None])
+    plain: Any = dict.fromkeys(range(1, len(signs)))
+    options = {"warp": plain, "output_warp": plain, "noise": dict.fromkeys(plain, "exact")}
+    model = MultiOutputGP(data.X, data.values * signs, grad=data.slopes * signs[:, None], **options)
+    quiet: dict[str, Any] = {"check_sign": False, "progress": False}
     with warnings.catch_warnings(action="ignore", category=DistrustWarning):
         for i, own in enumerate(model):
-            options: dict[str, Any] = {"consider": (), "starts": 1} if i in plain else {}
-            fit(own, start_from=earlier and earlier[i], check_sign=False, progress=False, **options)
+            fit(own, start_from=earlier and earlier[i], consider=() if i else None, **quiet)
     return model
 
 
@@ -65,7 +66,7 @@ def most_promising(
     with torch.no_grad():
         starts = raw[acquisition(raw).topk(RESTARTS).indices]
     with warnings.catch_warnings(action="ignore"):  # line searches that end at rounding level
-        found = optimize_acqf(
+        found: Any = optimize_acqf(
             acquisition,
             raw.new_tensor([[0] * d, [1] * d]),
             q=1,
@@ -77,9 +78,9 @@ def most_promising(
     return found[0][0].numpy(force=True), float(found[1].exp())
 
 
-def is_beside_best(history: History, point: NDArray) -> bool:
-    """Whether `point` is the descent's business, and no exploration."""
-    return bool(np.linalg.norm(point - history.X[history.best]) < 2 * SPACING * len(point) ** 0.5)
+def is_beside(point: NDArray, others: NDArray) -> bool:
+    """Whether `point` is too near one of `others` to count as exploration."""
+    return bool((np.linalg.norm(point - others, axis=-1) < 2 * SPACING * len(point) ** 0.5).any())
 
 
 def furthest(taken: NDArray, rng: np.random.Generator) -> NDArray:
@@ -92,7 +93,7 @@ def furthest(taken: NDArray, rng: np.random.Generator) -> NDArray:
 def _improvement(model: MultiOutputGP, history: History, pending: NDArray) -> AcquisitionFunction:
     best = -history.y[history.best]
     if not len(history.equal):
-        believed = model.predict(pending).max() if len(pending) else best
+        believed = np.max(model.predict(pending)) if len(pending) else best
         return LogExpectedImprovement(model[0], torch.tensor(max(best, believed)))
     bands = EQUALITY_BAND * history.values[~history.failed, 1:].std(0) + FEASIBLE
     limits: dict = {
@@ -105,7 +106,7 @@ def _improvement(model: MultiOutputGP, history: History, pending: NDArray) -> Ac
 
 
 class _Avoiding(AcquisitionFunction):
-    """A log acquisition, less where a failed run is nearer than a good one, and at any known point."""
+    """A log acquisition, less beside known points and where failed runs are nearest."""
 
     def __init__(self, inner: AcquisitionFunction, history: History, pending: NDArray) -> None:
         super().__init__(inner.model)

@@ -61,7 +61,7 @@ class Descent:
         curvatures, axes = self._hessian(history)
         models = self._models(history, curvatures, axes)
         normals, distances = _walls(history, x, lower, upper, self.radius)
-        newton = np.linalg.norm(models[0].slope / curvatures) if curvatures.all() else np.inf
+        newton = float(np.linalg.norm(models[0].slope / curvatures)) if curvatures.all() else np.inf
         length = min(self.radius, 4 * self.length, np.inf if at_centre else newton)
         if length < SHORTEST_STEP:
             return None
@@ -152,6 +152,16 @@ class Descent:
             models.append(fitted(Neighbours(offsets[near], *own, curvatures * (i == 0)), settings))
         self.settings, self.noise_level = [m.settings for m in models], models[0].noise_level
         return models
+
+
+def is_promising(history: History, new: int) -> bool:
+    """Whether a point is the best, or would be once it had been moved onto the constraints."""
+    if history.failed[new] or new == history.best:
+        return new == history.best
+    slopes = np.linalg.norm(history.slopes[new], axis=-1)
+    distance = (history.shortfalls(history.values[new, 1:]) / (slopes[1:] + 1e-300)).sum()
+    near = 0 < distance < FIRST_RADIUS and history.violation[history.best] <= FEASIBLE
+    return bool(near and history.y[new] + slopes[0] * distance < history.y[history.best])
 
 
 def _walls(

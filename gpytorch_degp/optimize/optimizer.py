@@ -11,10 +11,10 @@ from ..arrays import ArrayLike
 from ..models import MultiOutputGP
 from .arguments import as_array, evaluations_of
 from .box import Box, box_of
-from .exploring import furthest, global_model, is_beside_best, most_promising, thinned
+from .exploring import furthest, global_model, is_beside, most_promising, thinned
 from .files import read_state, write_state
 from .history import FEASIBLE, History
-from .local import FIRST_RADIUS, Descent, Step
+from .local import FIRST_RADIUS, Descent, Step, is_promising
 from .result import Result, result_of
 from .taylor import Settings
 
@@ -73,6 +73,7 @@ class Optimizer:
         self._pending: list[_Pending] = []
         self._descent: Descent | None = None
         self._finished = False  # whether the descent has converged
+        self._ended: list[int] = []  # the points at which descents have ended
         self._last = "start"  # the kind of the last result
         self._model: MultiOutputGP | None = None
         self._modelled = 0  # how many evaluations there were when the model was fitted
@@ -126,7 +127,7 @@ class Optimizer:
             if self._descent and asked and asked.centre == self._descent.centre:
                 self._descent.update(scaled, new, asked.gain)
                 self._last = "step" if self._descent.centre == new else "misstep"
-            elif new == scaled.best:
+            elif is_promising(scaled, new):
                 self._move_to(scaled, new)
                 self._last = "find" if asked and new else "start"
             else:
@@ -138,7 +139,7 @@ class Optimizer:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the whole state, pending points included, to a file that holds no code."""
-        parts = {"_box": asdict(self._box), "history": asdict(self.history)}
+        parts: dict[str, Any] = {"_box": asdict(self._box), "history": asdict(self.history)}
         parts |= {"_descent": self._descent and asdict(self._descent)}
         write_state(vars(self) | parts | {"_pending": list(map(asdict, self._pending))}, path)
 
@@ -192,6 +193,11 @@ class Optimizer:
         self._finished = not step or (taken == box.unit(box.point(step.point))).all(-1).any()
         if step and self._explores:  # where f is 0, rounding alone would never end it
             self._finished |= step.gain < np.finfo(float).eps * np.ptp(history.y[~history.failed])
+        if self._finished and (best := history.best) is not None and best not in self._ended:
+            self._ended += [self._descent.centre, best]
+            if np.linalg.norm(history.X[best] - history.X[self._descent.centre]) > MATCHING:
+                self._descent, self._finished = Descent.starting(history, best), False
+                return self._step(history, taken)  # it ended above a point that it had left behind
         return None if self._finished else step
 
     def _has_turn_to_explore(self, history: History, step: Step | None) -> bool:
@@ -215,8 +221,10 @@ class Optimizer:
             return furthest(taken, rng), np.inf
         if self._model is None or self._modelled < len(history):
             self._model, self._modelled = global_model(history, self._model), len(history)
-        point, promise = most_promising(self._model, history, self._box.unit(self.pending), rng)
-        return (furthest(taken, rng), 0) if is_beside_best(history, point) else (point, promise)
+        pending = self._box.unit(self.pending)
+        point, promise = most_promising(self._model, history, pending, rng)
+        known = np.vstack([history.X[history.best], pending, history.X[history.failed]])
+        return (furthest(taken, rng), 0) if is_beside(point, known) else (point, promise)
 
     def _probe(self, taken: NDArray, rng: np.random.Generator) -> NDArray:
         """For a batch: a step's length in a random direction, which tells the curvature there."""

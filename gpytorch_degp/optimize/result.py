@@ -16,7 +16,8 @@ class Result(OptimizeResult):
     """SciPy's result, with the `history` and a `model`.
 
     Attributes:
-        x, fun, jac: The lowest feasible point, or else the least infeasible; its value; its gradient.
+        x: The lowest feasible point, or else the least infeasible one.
+        fun, jac: Its value and gradient.
         maxcv: The most by which it misses a constraint. Up to 1e-6 counts as feasible.
         success: Whether it is feasible, and the search converged or was a global one.
         status, message: Why the search ended: 0 converged, 1 out of evaluations, 2 no feasible

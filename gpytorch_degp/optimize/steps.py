@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,6 +80,10 @@ class StepProblem:
         size = np.linalg.norm(self.shortfalls(0 * u)) or self.length
         return missed @ missed / size, 2 * missed @ self.constraints(u)[1] / size
 
+    def _some_constraints(self, rows: NDArray, u: NDArray) -> tuple[NDArray, NDArray]:
+        values, slopes = self.constraints(u)
+        return values[rows], slopes[rows]
+
     def _walls(self, u: NDArray) -> tuple[NDArray, NDArray]:
         values = np.append(
             self.distances - self.normals @ u, (self.radius - u @ u / self.radius) / 2
@@ -99,13 +103,12 @@ class StepProblem:
 
             return lambda y: both(y.tobytes())[0], lambda y: both(y.tobytes())[1]
 
-        kinds = [("ineq", self._walls)]
+        kinds: list[tuple[str, Smooth]] = [("ineq", self._walls)]
         for kind, rows in (("ineq", ~self.equal), ("eq", self.equal)) if constrained else ():
             if rows.any():
-                kinds.append((kind, lambda u, r=rows: tuple(p[r] for p in self.constraints(u))))
-        constraints = [
-            dict(zip(("type", "fun", "jac"), (k, *scaled(f)), strict=True)) for k, f in kinds
-        ]
+                kinds.append((kind, partial(self._some_constraints, rows)))
+        keys = "type", "fun", "jac"
+        constraints = [dict(zip(keys, (kind, *scaled(f)), strict=True)) for kind, f in kinds]
         fun, jac = scaled(objective)
         options = {"ftol": 1e-12, "maxiter": 100}
         with np.errstate(all="ignore"):  # its line search may go where the polynomials overflow

@@ -51,7 +51,7 @@ LOOKAHEAD = {
     "d-variance": lambda m, **k: qDerivativeVarianceReduction(m, uniform(20, 2, seed=5), **k),
 }
 ALL = ANALYTIC | BATCHED | LOOKAHEAD
-SUPPORTED = [("full", name) for name in ALL] + [("ensemble", name) for name in ANALYTIC | BATCHED]
+SUPPORTED = [(kind, name) for kind in ("full", "ensemble") for name in ALL]
 
 
 def optimise(acquisition, q=1, **options):
@@ -156,13 +156,6 @@ def test_hypervolume_improvement(kind):
     models, X = two_outputs(kind)
     acquisition = qLogNoisyExpectedHypervolumeImprovement(models, [-1.0, -1.0], X, sampler(8))
     assert acquisition(optimise(acquisition, 2)) > acquisition(X[:2])
-
-
-@pytest.mark.parametrize("name", LOOKAHEAD)
-def test_the_ensemble_refuses_to_look_ahead(name):
-    with pytest.raises(NotImplementedError, match="MultiSubmodel"):
-        acquisition = ALL[name](well_conditioned("ensemble"), X_pending=uniform(1, 2))
-        acquisition(uniform(1, 5, 2))
 
 
 @KINDS

@@ -104,5 +104,10 @@ def test_errors():
         Bounded(Partial(), GRID)
     with pytest.raises(ValueError, match="lower is above upper at point 100"):
         Bounded(Partial(), GRID, GRID[:, 0], 0.5)
-    with pytest.raises(NotImplementedError, match="MultiSubmodel cannot take Bounded"):
-        MultiSubmodel(DerivativeGP(GRID[:4], GRID[:4], derivatives=[RISING]), 2)
+
+
+def test_an_ensemble_takes_bounds():
+    X, y, G = sample(6, 1, f=lambda X: (20 * (X[:, 0] - 0.6)).sigmoid())
+    model = DerivativeGP(X, y, 1e-3, grad=G, grad_var=0.1, derivatives=[RISING])
+    model.covar_module.base_kernel.lengthscale = 0.15
+    assert MultiSubmodel(model, 2).predict(RISING.sides[0].X, Partial(0)).min() > 0

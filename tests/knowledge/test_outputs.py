@@ -59,6 +59,7 @@ def test_it_is_fitted_and_checked_as_separate_models_are():
     X, Y, G = data()
     Y[2, 0] = torch.nan
     model = MultiOutputGP(X, Y, grad=G, output_warp={0: None}, warp=None)
+    assert [own.chooses_output_warp for own in model] == [False, True]
     reports = quiet_fit(model, consider=())
     for i, output_warp in enumerate([None, "auto"]):
         alone = DerivativeGP(X, Y[:, i], grad=G[:, i], output_warp=output_warp, warp=None)

@@ -5,12 +5,13 @@ from botorch.sampling import SobolQMCNormalSampler
 from botorch.sampling.pathwise import draw_matheron_paths, get_matheron_path_model
 from gpytorch.kernels import LinearKernel, MaternKernel, PeriodicKernel, RBFKernel, RQKernel
 
-from gpytorch_degp import DerivativeGP, Partial, Trend, gradient, observe
+from gpytorch_degp import DerivativeGP, MultiSubmodel, Partial, Trend, gradient, observe
 from gpytorch_degp.solvers import dense
 
 from ..helpers import (
     VALUE,
     close,
+    moments,
     quiet_fit,
     raw_model,
     sample,
@@ -123,15 +124,38 @@ def test_paths_follow_the_derivative_data():
     assert get_matheron_path_model(model).posterior(X).mean.shape == (8, 1)
 
 
+def test_an_ensembles_new_points_join_the_nearest_group():
+    X, y, G = sample(11, 2)
+    ensemble = MultiSubmodel(well_conditioned(), [[0, 1, 2, 3], [4, 5, 6, 7, 8]])
+    updated = ensemble.condition_on_observations(X[9:], y[9:], G[9:])
+    unit = ensemble.scaling.unit_points(X)
+    nearest = torch.cdist(unit, unit[:9]).argmin(-1)
+    groups = [side.nonzero()[:, 0] for side in (nearest < 4, nearest >= 4)]
+    rebuilt = MultiSubmodel(DerivativeGP(X, y, grad=G), groups)
+    rebuilt.load_state_dict(ensemble.state_dict())
+    close(moments(updated, X_TEST), moments(rebuilt, X_TEST))
+    assert len(ensemble.data) == 27
+
+
+def test_an_ensembles_fantasies_follow_its_joint_posterior():
+    ensemble, sampler = well_conditioned("ensemble"), SobolQMCNormalSampler(torch.Size([3]), seed=0)
+    fantasies, joint = ensemble.fantasize(X_TEST[:1], sampler), ensemble.posterior(X_TEST)
+    covariance = joint.distribution.covariance_matrix
+    gain, drawn = covariance[0] / covariance[0, 0], fantasies.train_targets[:, -1:]
+    mean, std = moments(fantasies, X_TEST)[..., 0]
+    close(mean, joint.mean[:, 0] + (drawn - joint.mean[0]) * gain, 1e-7)
+    close(std[0] ** 2, covariance.diagonal() - gain * covariance[0], 1e-7)
+
+
+def test_an_ensembles_paths_have_its_moments():
+    ensemble = well_conditioned("ensemble")
+    draws = draw_matheron_paths(ensemble, torch.Size([1000]))(X_TEST)
+    mean, std = moments(ensemble, X_TEST)[..., 0]
+    z = (draws - mean) / std
+    assert z.mean(0).abs().max() < 0.15 and (z.std(0) - 1).abs().max() < 0.25
+
+
 def test_what_is_unsupported_is_refused():
-    ensemble, sampler = well_conditioned("ensemble"), SobolQMCNormalSampler(torch.Size([2]))
-    for call in [
-        lambda: ensemble.fantasize(X_TEST, sampler),
-        lambda: ensemble.condition_on_observations(X_TEST, torch.zeros(4, 1)),
-        lambda: draw_matheron_paths(ensemble, torch.Size([1])),
-    ]:
-        with pytest.raises(NotImplementedError, match="MultiSubmodel"):
-            call()
     with pytest.raises(NotImplementedError, match="LinearKernel"):
         draw_matheron_paths(
             raw_model(X_TEST, torch.zeros(4), covar_module=LinearKernel()), torch.Size([1])

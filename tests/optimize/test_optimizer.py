@@ -1,0 +1,76 @@
+"""`ask` and `tell`."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.distance import cdist, pdist
+
+from gpytorch_degp.optimize import Optimizer
+
+BOX = [(-2, 2), (0, 3)]
+
+
+def waves(X):
+    x, y = np.atleast_2d(X).T
+    return np.sin(3 * x) + (y - 1) ** 2 + x**2 / 4, np.column_stack(
+        [3 * np.cos(3 * x) + x / 2, 2 * y - 2]
+    )
+
+
+def told(**options):
+    optimizer, X = (
+        Optimizer(BOX, **options),
+        np.random.default_rng(0).uniform(*np.transpose(BOX), (6, 2)),
+    )
+    optimizer.tell(X, *waves(X))
+    return optimizer
+
+
+def test_batches_pending_points_failures_and_resuming(tmp_path):
+    optimizer, random_state = told(), torch.get_rng_state()
+    first = optimizer.ask(3)
+    optimizer.tell(first[1].round(4), np.nan)
+    optimizer.tell(first[0], *waves(first[0]))
+    np.testing.assert_array_equal(optimizer.pending, first[2:])
+    optimizer.save(tmp_path / "state")
+    second = optimizer.ask(3)
+    np.testing.assert_array_equal(Optimizer.load(tmp_path / "state").ask(3), second)
+    assert pdist(np.vstack([first, second])).min() > 0.005
+    assert (cdist(second, first[1:]).min(-1) > 0.1).sum() >= 2  # only one is the descent's
+    assert torch.get_rng_state().equal(random_state)
+
+
+def test_a_local_search_in_batches_converges():
+    optimizer = told(search="local")
+    for _ in range(15):
+        if len(X := optimizer.ask(3)):
+            optimizer.tell(X[::-1], *waves(X[::-1]))
+    assert optimizer.converged and np.abs(optimizer.result().jac).max() < 1e-7
+
+
+def test_a_global_search_with_constraints():
+    def constraints(X):
+        x, y = X.T
+        slopes = [[2 * x, -np.ones_like(x)], [np.ones_like(x), 0 * x]]
+        return np.column_stack([x**2 + 0.5 - y, x + 1.5]), np.transpose(slopes, (2, 0, 1))
+
+    optimizer = Optimizer(BOX, [1.8, 2.9], equalities=[0], max_evaluations=20)
+    for _ in range(20):
+        optimizer.tell(X := optimizer.ask(), *waves(X), *constraints(X))
+    x = np.linspace(-1.5, 1.5, 100_001)
+    expected = waves(np.column_stack([x, x**2 + 0.5]))[0].min()
+    assert optimizer.result().fun == pytest.approx(expected, abs=1e-5)
+
+
+def test_errors(tmp_path):
+    optimizer = told()
+    with pytest.raises(ValueError, match="grad is missing"):
+        optimizer.tell([0, 0], 1.0)
+    with pytest.raises(ValueError, match=r"constraints has shape \(1,\)"):
+        optimizer.tell([0, 0], 1.0, [0, 0], [1.0], [[0, 0]])
+    with pytest.raises(ValueError, match=r"X has shape \(3,\)"):
+        optimizer.tell([0, 0, 0], 1.0, [0, 0])
+    torch.save({}, tmp_path / "other")
+    with pytest.raises(ValueError, match=r"not a file that Optimizer\.save wrote"):
+        Optimizer.load(tmp_path / "other")
+    assert len(optimizer.history) == 6
