@@ -73,9 +73,9 @@ def build(kind, X, y, *args, groups=3, **options):
     return model if kind == "full" else MultiSubmodel(model, groups)
 
 
-def fitted(kind, *args, **options):
+def fitted(kind, *args, consider=None, **options):
     model = build(kind, *args, **options)
-    quiet_fit(model)
+    quiet_fit(model, consider=consider)
     return model
 
 

@@ -26,6 +26,7 @@ from .helpers import (
 
 X, Y, G = sample(20, 3)
 TEST, TRUTH, _ = sample(300, 3, seed=1)
+PLAIN = {"consider": (), "warp": None, "output_warp": None}  # for speed, where only noise matters
 
 
 @cache
@@ -159,7 +160,7 @@ def test_equal_values_with_slopes():
 def test_heavy_noise_on_the_values_is_found(kind):
     points, values, slopes = sample(100, 3)
     std = 0.5 * values.std()
-    model = fitted(kind, points, values + std * normal(100), grad=slopes, groups=4)
+    model = fitted(kind, points, values + std * normal(100), grad=slopes, groups=4, **PLAIN)
     assert 0.8 * std < model.likelihood.noise.sqrt() < 1.2 * std
     assert rmse(model, TEST, TRUTH) < 0.3 * std
 

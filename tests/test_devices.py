@@ -15,6 +15,7 @@ from gpytorch_degp import (
     Trend,
     check_gradients,
     hessian,
+    laplacian,
     leave_one_out,
     observe,
 )
@@ -24,6 +25,7 @@ from gpytorch_degp.acquisition import (
     qDerivativeVarianceReduction,
 )
 
+from .handover.models import made, points_for
 from .helpers import KINDS, build, close, moments, quiet_fit, sample, smooth, well_conditioned
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -100,6 +102,18 @@ def test_acquisition(device):
         values.append(updated.posterior(candidates).mean)
         for value in values:
             assert torch.autograd.grad(value.sum(), candidates)[0].isfinite().all()
+
+
+@DEVICES
+def test_sums_bounds_levels_and_symmetry(device):
+    models = [made(name).to(device) for name in ("knowing", "symmetric")]
+    points = [points_for(made(name)).to(device) for name in ("knowing", "symmetric")]
+    operators = [Partial(), laplacian(2) - 2 * Partial(0)]
+    with elsewhere(device):
+        for model, X in zip(models, points, strict=True):
+            model.loss().backward()
+            assert moments(model, X, operators).isfinite().all()
+            assert draw_matheron_paths(model, torch.Size([2]))(X).isfinite().all()
 
 
 @needs_cuda

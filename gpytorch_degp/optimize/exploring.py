@@ -21,8 +21,9 @@ from .history import FEASIBLE, History
 
 # Of the box's diagonal. A descent's cluster would tell the lengthscales of one basin alone.
 SPACING = 0.02
+FIRST_DESIGN = 8  # points; fewer show no structure that would repay a search for it
 MAX_ROWS = 600  # past this, each fit takes many seconds
-RAW_SAMPLES, RESTARTS, MAX_ITERATIONS = 512, 4, 25  # the descent polishes what this finds
+RAW_SAMPLES, RESTARTS, MAX_CALLS = 512, 4, 20  # the descent polishes what this finds
 EQUALITY_BAND = 0.02  # of a constraint's spread; the descent closes the rest
 
 
@@ -38,16 +39,18 @@ def thinned(history: History, spacing: float = SPACING, max_rows: int = MAX_ROWS
 
 
 def global_model(history: History, earlier: MultiOutputGP | None) -> MultiOutputGP:
-    """Of minus the objective, and of the constraints, which get no search for their structure."""
+    """Of minus the objective, and of the constraints, whose structure is left plain."""
     data = history.rows(thinned(history))
     signs = np.where(np.arange(data.values.shape[1]), 1, -1)
-    plain: Any = dict.fromkeys(range(1, len(signs)))
+    plain: Any = dict.fromkeys(range(len(data) >= FIRST_DESIGN, len(signs)))
     options = {"warp": plain, "output_warp": plain, "noise": dict.fromkeys(plain, "exact")}
     model = MultiOutputGP(data.X, data.values * signs, grad=data.slopes * signs[:, None], **options)
-    quiet: dict[str, Any] = {"check_sign": False, "progress": False}
+    quiet: dict[str, Any] = {"starts": 1, "check_sign": False, "progress": False}
     with warnings.catch_warnings(action="ignore", category=DistrustWarning):
         for i, own in enumerate(model):
-            fit(own, start_from=earlier and earlier[i], consider=() if i else None, **quiet)
+            fit(
+                own, start_from=earlier and earlier[i], consider=() if i in plain else None, **quiet
+            )
     return model
 
 
@@ -71,7 +74,7 @@ def most_promising(
             raw.new_tensor([[0] * d, [1] * d]),
             q=1,
             num_restarts=RESTARTS,
-            options={"maxiter": MAX_ITERATIONS, "factr": 1e11},
+            options={"maxfun": MAX_CALLS, "factr": 1e11},
             batch_initial_conditions=starts,
             retry_on_optimization_warning=False,
         )

@@ -84,28 +84,38 @@ class Descent:
             return self.step(history, lower, upper)
         return Step(point, gain)
 
-    def update(self, history: History, new: int, expected: float) -> None:
-        """Take in the point `new`, which was a step with an `expected` gain."""
-        self.length = float(np.linalg.norm(history.X[new] - history.X[self.centre]))
+    def update(self, history: History, origin: int, new: int, expected: float) -> None:
+        """Take in the point `new`, which was a step from `origin` with an `expected` gain."""
+        self.length = float(np.linalg.norm(history.X[new] - history.X[origin]))
         if history.failed[new]:
             self.radius = 0.7 * self.length  # its wall does the rest
             return
-        self.pairs.append((self.centre, new))
-        before, after = self._merits(history.rows(np.array([self.centre, new])))
+        self.pairs.append((origin, new))
+        before, after = self._merits(history, [origin, new])
+        self.takes(history, new)
         if after < before:
             good = before - after > GOOD * expected
-            self.centre, self.radius = (
-                new,
-                max(self.radius, 2 * self.length) if good else self.length,
-            )
+            self.radius = max(self.radius, 2 * self.length) if good else self.length
         elif self.noise_level:  # then a miss is mostly chance, and no fault of the radius
             self.radius = max(0.9 * self.length, self.radius / 2)
         else:
             self.radius = self.length / 2
 
-    def _merits(self, history: History) -> NDArray:
-        distances = history.shortfalls(history.values[:, 1:]) / self.norms
-        return history.y + self.penalty * distances.sum(-1)
+    def holds(self, history: History, new: int) -> bool:
+        """Whether a point is near enough for the merit to judge it."""
+        near = np.linalg.norm(history.X[new] - history.X[self.centre]) <= 2 * self.radius
+        return bool(near and self.settings)
+
+    def takes(self, history: History, new: int) -> bool:
+        """Makes a point the centre if it has less merit, and says so."""
+        own, other = self._merits(history, [self.centre, new])
+        if better := bool(other < own and not history.failed[new]):
+            self.centre = new
+        return better
+
+    def _merits(self, history: History, points: list[int]) -> NDArray:
+        distances = history.shortfalls(history.values[points, 1:]) / self.norms
+        return history.y[points] + self.penalty * distances.sum(-1)
 
     def _gain(self, problem: StepProblem, u: NDArray) -> float:
         """Raises the penalty until it favours `u` (Nocedal and Wright 2006, section 18.3)."""

@@ -11,7 +11,7 @@ from ..arrays import ArrayLike
 from ..models import MultiOutputGP
 from .arguments import as_array, evaluations_of
 from .box import Box, box_of
-from .exploring import furthest, global_model, is_beside, most_promising, thinned
+from .exploring import FIRST_DESIGN, furthest, global_model, is_beside, most_promising, thinned
 from .files import read_state, write_state
 from .history import FEASIBLE, History
 from .local import FIRST_RADIUS, Descent, Step, is_promising
@@ -21,7 +21,6 @@ from .taylor import Settings
 # Of the spread of the better half of the values. With less to gain, a descent knows its depth.
 SETTLED = 1e-3
 EXPLORING_LEAD = 2.0  # over a step's gain, since further steps would follow that one
-FIRST_DESIGN = 8  # points at most, spread out before the first global model
 MATCHING = 1e-3  # of the range; a pending point that was rounded for a simulator is still that one
 
 
@@ -76,6 +75,7 @@ class Optimizer:
         self._ended: list[int] = []  # the points at which descents have ended
         self._last = "start"  # the kind of the last result
         self._model: MultiOutputGP | None = None
+        self._exhausted = False  # whether the model last saw no promise in any new place
         self._modelled = 0  # how many evaluations there were when the model was fitted
 
     @property
@@ -124,12 +124,11 @@ class Optimizer:
         scaled = self._box.scaled(self.history)
         for new in range(before, len(scaled)):
             asked = self._answered(self.history.X[new])
-            if self._descent and asked and asked.centre == self._descent.centre:
-                self._descent.update(scaled, new, asked.gain)
+            if self._descent and asked and asked.centre is not None:
+                self._descent.update(scaled, asked.centre, new, asked.gain)
                 self._last = "step" if self._descent.centre == new else "misstep"
-            elif is_promising(scaled, new):
-                self._move_to(scaled, new)
-                self._last = "find" if asked and new else "start"
+            elif self._is_new_centre(scaled, new):
+                self._finished, self._last = False, "find" if asked and new else "start"
             else:
                 self._last = "miss"
 
@@ -159,13 +158,17 @@ class Optimizer:
         gaps = (np.abs(self.pending - x) / self._box.width).max(-1)
         return self._pending.pop(int(gaps.argmin())) if (gaps < MATCHING).any() else None
 
-    def _move_to(self, history: History, best: int) -> None:
-        """A better point within the trust region keeps what the descent has learnt."""
-        old, self._finished = self._descent, False
-        if old and np.linalg.norm(history.X[best] - history.X[old.centre]) <= old.radius:
-            old.centre = best
-        else:
-            self._descent = Descent.starting(history, best)
+    def _is_new_centre(self, history: History, new: int) -> bool:
+        """Moves the descent to a better point. Within its region, it keeps what it has learnt."""
+        if self._descent and not self._finished and self._descent.holds(history, new):
+            return self._descent.takes(history, new)
+        if promising := is_promising(history, new):
+            self._start_at(history, new)
+        return promising
+
+    def _start_at(self, history: History, centre: int) -> None:
+        self._descent, self._finished = Descent.starting(history, centre), False
+        self._pending = [_Pending(each.point) for each in self._pending]
 
     def _proposal(self) -> _Pending | None:
         box, history = self._box, self._box.scaled(self.history)
@@ -196,7 +199,7 @@ class Optimizer:
         if self._finished and (best := history.best) is not None and best not in self._ended:
             self._ended += [self._descent.centre, best]
             if np.linalg.norm(history.X[best] - history.X[self._descent.centre]) > MATCHING:
-                self._descent, self._finished = Descent.starting(history, best), False
+                self._start_at(history, best)
                 return self._step(history, taken)  # it ended above a point that it had left behind
         return None if self._finished else step
 
@@ -219,12 +222,16 @@ class Optimizer:
         """A point, and its expected improvement."""
         if len(thinned(history)) < min(history.X.shape[1] + 2, FIRST_DESIGN):
             return furthest(taken, rng), np.inf
+        if self._exhausted:  # one more point is unlikely to change the model's mind
+            self._exhausted = False
+            return furthest(taken, rng), 0
         if self._model is None or self._modelled < len(history):
             self._model, self._modelled = global_model(history, self._model), len(history)
         pending = self._box.unit(self.pending)
         point, promise = most_promising(self._model, history, pending, rng)
         known = np.vstack([history.X[history.best], pending, history.X[history.failed]])
-        return (furthest(taken, rng), 0) if is_beside(point, known) else (point, promise)
+        self._exhausted = is_beside(point, known)
+        return (furthest(taken, rng), 0) if self._exhausted else (point, promise)
 
     def _probe(self, taken: NDArray, rng: np.random.Generator) -> NDArray:
         """For a batch: a step's length in a random direction, which tells the curvature there."""

@@ -79,6 +79,9 @@ def check_version(contents: Contents, source: str) -> None:
 @torch.inference_mode(False)
 def model_from(contents: Contents, covar_module: Any, mean_module: Any) -> DerivativeGP:
     """The inverse of `contents_of`, on the CPU, with these modules and without any other priors."""
+    options = contents["options"]
+    if options["warp"] == "asinh":  # every model has one, and the state says whether it is on
+        options = options | {"warp": None}
     model = DerivativeGP.from_tables(
         [_table(**table) for table in contents["tables"]],
         [_table(**table) for table in contents.get("bounds", [])],  # format 1 has none, nor roles
@@ -87,7 +90,7 @@ def model_from(contents: Contents, covar_module: Any, mean_module: Any) -> Deriv
         contents["solver"],
         covar_module=covar_module,
         mean_module=mean_module,
-        **contents["options"],
+        **options,
     )
     model._fantasies = [_table(**table) for table in contents["fantasies"]]
     model.has_default_kernel = contents["default_kernel"]

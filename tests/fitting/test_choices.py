@@ -110,7 +110,7 @@ def test_intervals_are_neither_too_narrow_nor_too_wide():
 def test_forces_passed_as_gradients_stop_the_fit(kind):
     model = build(kind, X, Y, grad=-G)
     with pytest.raises(ValueError, match="sign of the derivatives seems to be wrong"):
-        quiet_fit(model)
+        quiet_fit(model, consider=None if kind == "full" else ())
     assert moments(model, X).isfinite().all()
 
 

@@ -14,6 +14,7 @@ from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.priors import NormalPrior
 
 from gpytorch_degp import Partial, export, gradient, load, save
+from gpytorch_degp.models.multi_output import outputs_of
 
 from .. import released
 from ..helpers import close, moments, quiet_fit
@@ -75,13 +76,16 @@ def test_a_loaded_model_is_fitted_as_the_original_is(tmp_path):
     assert quiet_fit(again, consider=()) == quiet_fit(model, consider=())
 
 
-@pytest.mark.parametrize("name", ["structure", "ensemble", "composed"])
-def test_files_and_pickles_of_format_1_still_load(name):
-    expected = torch.load(SAVED / "format-1-expected.pt", weights_only=True)[name]
-    for file in f"format-1-{name}.pt", f"format-1-{name}.pickle":
-        close(
-            predictions(load(SAVED / file, trusted=file.endswith("pickle"))), expected, 1e-6, 1e-5
-        )
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(1, "structure"), (1, "ensemble"), (1, "composed"), (2, "knowing"), (2, "outputs")],
+)
+def test_files_and_pickles_of_each_format_still_load(version, name):
+    expected = torch.load(SAVED / f"format-{version}-expected.pt", weights_only=True)[name]
+    for suffix in "pt", "pickle":
+        model = load(SAVED / f"format-{version}-{name}.{suffix}", trusted=suffix == "pickle")
+        found = [predictions(each) for each in outputs_of(model)]
+        close(torch.cat(found, -1), expected, 1e-6, 1e-5)
 
 
 def test_own_code_is_asked_for_by_name(tmp_path):

@@ -25,6 +25,7 @@ from ..helpers import (
     autograd_covariance,
     build,
     close,
+    fitted,
     moments,
     normal,
     quiet_fit,
@@ -121,14 +122,14 @@ def test_large_data_in_tiles_has_the_loss_of_its_terms():
 
 
 def test_sums_have_their_own_noise():
-    X, y, G = sample(10, 2)
+    X, y, _ = sample(10, 2)
     (law,) = observe(smooth, inner := uniform(30, 2, seed=1), laplacian(2))
     noisy = Observed(law.operator, inner, law.values + 0.3 * normal(30))
-    model = DerivativeGP(X, y, grad=G, derivatives=[noisy])
+    model = DerivativeGP(X, y, derivatives=[noisy])
     assert list(quiet_fit(model, consider=()).noise) == ["sums"]
     posterior = model.posterior(inner, None, True, operators=[law.operator, Partial(0)])
     assert 0.2 < posterior.noise[0, 0].sqrt() < 0.7 and posterior.noise[0, 1] == 0
-    assert rmse(model, inner, smooth(inner)) < 2e-3
+    assert rmse(model, inner, smooth(inner)) < rmse(fitted("full", X, y), inner, smooth(inner)) / 2
     fantasy = model.fantasize(inner[:2], IIDNormalSampler(torch.Size([3])), operators=law.operator)
     assert fantasy.posterior(X).mean.shape == (3, 10, 1)
 

@@ -54,8 +54,8 @@ def test_a_global_search_with_constraints():
         slopes = [[2 * x, -np.ones_like(x)], [np.ones_like(x), 0 * x]]
         return np.column_stack([x**2 + 0.5 - y, x + 1.5]), np.transpose(slopes, (2, 0, 1))
 
-    optimizer = Optimizer(BOX, [1.8, 2.9], equalities=[0], max_evaluations=20)
-    for _ in range(20):
+    optimizer = Optimizer(BOX, [1.8, 2.9], equalities=[0], max_evaluations=14)
+    for _ in range(14):
         optimizer.tell(X := optimizer.ask(), *waves(X), *constraints(X))
     x = np.linspace(-1.5, 1.5, 100_001)
     expected = waves(np.column_stack([x, x**2 + 0.5]))[0].min()
