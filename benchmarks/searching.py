@@ -74,8 +74,9 @@ METHODS: dict[str, Method] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("functions", nargs="*", default=list(BUDGETS))
-    parser.add_argument("--methods", nargs="+", default=list(METHODS))
+    parser.add_argument("--methods", nargs="+", default=list(METHODS)[:3])
     parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--loop-seeds", type=int, default=3, help="for the slow LogEI loops")
     parser.add_argument("--plot", type=Path, default=Path("regret.png"))
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -86,14 +87,15 @@ def main() -> None:
         function, budget, finals = FUNCTIONS[name], BUDGETS[name], []
         for method in arguments.methods:
             start, run = time.process_time(), METHODS[method]
-            values = np.array([run(function, budget, seed) for seed in range(arguments.seeds)])
-            seconds = (time.process_time() - start) / arguments.seeds / (budget - function.dim - 2)
+            seeds = arguments.loop_seeds if method.endswith("GP") else arguments.seeds
+            values = np.array([run(function, budget, seed) for seed in range(seeds)])
+            seconds = (time.process_time() - start) / seeds / (budget - function.dim - 2)
             regrets = (np.minimum.accumulate(values, 1) - function.minimum).clip(FLOOR)
-            finals.append(regrets[:, -1].clip(TIE))
+            finals.append(regrets[:, -1])
             low, median, high = np.quantile(regrets, [0.25, 0.5, 0.75], axis=0)
             ax.semilogy(range(1, budget + 1), median, label=method)
             ax.fill_between(range(1, budget + 1), low, high, alpha=0.2)
-            wins = (finals[0] <= finals[-1] + TIE).sum()
+            wins = f"{(finals[0][:seeds] <= finals[-1] + TIE).sum()} of {seeds}"
             print(f"| {name} | {method} | {median[-1]:.2g} | {wins} | {seconds:.2f} |", flush=True)
         ax.set(title=name, xlabel="evaluations")
     axes[0, 0].set_ylabel("regret: median and quartiles")

@@ -48,9 +48,8 @@ def global_model(history: History, earlier: MultiOutputGP | None) -> MultiOutput
     quiet: dict[str, Any] = {"starts": 1, "check_sign": False, "progress": False}
     with warnings.catch_warnings(action="ignore", category=DistrustWarning):
         for i, own in enumerate(model):
-            fit(
-                own, start_from=earlier and earlier[i], consider=() if i in plain else None, **quiet
-            )
+            terms = () if i in plain else None
+            fit(own, start_from=earlier and earlier[i], consider=terms, **quiet)
     return model
 
 
@@ -89,7 +88,7 @@ def is_beside(point: NDArray, others: NDArray) -> bool:
 def furthest(taken: NDArray, rng: np.random.Generator) -> NDArray:
     """A random point in the unit box that keeps away from those `taken`, and from the walls."""
     points = rng.random((RAW_SAMPLES, taken.shape[1]))
-    to_walls = 2 * taken.shape[1] ** 0.5 * np.minimum(points, 1 - points).min(-1) * 2
+    to_walls = 4 * taken.shape[1] ** 0.5 * np.minimum(points, 1 - points).min(-1)
     return points[np.minimum(cdist(points, taken).min(-1, initial=np.inf), to_walls).argmax()]
 
 
@@ -121,10 +120,7 @@ class _Avoiding(AcquisitionFunction):
         def gap(points: Tensor) -> Tensor:
             return (X - points).square().sum(-1).amin(-1) + 1e-30
 
-        spacing = SPACING**2 * X.shape[-1]
-        total = (
-            self.inner(X) - 10 * (spacing / 4 / gap(torch.cat([self.good, self.pending]))).log1p()
-        )
-        if len(self.failed):
-            total = total - (gap(self.good) / gap(self.failed)).pow(4).log1p() * 4
-        return total
+        # Both are smooth steps: at half the spacing, and halfway between a failed and a good run.
+        crowding = SPACING**2 * X.shape[-1] / 4 / gap(torch.cat([self.good, self.pending]))
+        danger = gap(self.good) / gap(self.failed) if len(self.failed) else 0 * crowding
+        return self.inner(X) - 10 * crowding.log1p() - 4 * danger.pow(4).log1p()

@@ -133,9 +133,8 @@ class Descent:
         starts, ends = np.array(self.pairs, int).reshape(-1, 2).T
         steps, changes = (part[ends] - part[starts] for part in (history.X, history.grad))
         least = CLEAR_CHANGE * self.noise_level * np.linalg.norm(steps, axis=-1)
-        telling = np.abs((steps * changes).sum(-1)) > least + 1e-10 * np.abs(steps * changes).sum(
-            -1
-        )
+        least += 1e-10 * np.abs(steps * changes).sum(-1)  # rounding
+        telling = np.abs((steps * changes).sum(-1)) > least
         steps, changes = steps[telling][-MAX_PAIRS:], changes[telling][-MAX_PAIRS:]
         if not len(steps):
             return np.zeros(d), np.eye(d)

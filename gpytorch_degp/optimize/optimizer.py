@@ -44,7 +44,7 @@ class Optimizer:
         x0: Where to start, `(d,)`. By default, the best earlier data, or else the box's middle.
         search: `"local"` only descends, as does any search without finite bounds on all inputs.
         equalities: The numbers of the constraints that are c = 0. The others are c ≥ 0.
-        max_evaluations: If it is known, a global search saves its polishing for the end.
+        max_evaluations: If it is known, a global search gives the last ones to the descent.
         seed: For the random choices. The global random state is neither used nor changed.
 
     Attributes:
@@ -210,10 +210,9 @@ class Optimizer:
         left = (self._budget or np.inf) - len(history) - len(self._pending)
         if left <= history.X.shape[1] + 2 or history.violation[history.best] > FEASIBLE:
             return False
-        if step.gain < SETTLED * np.ptp(
-            np.sort(history.y[~history.failed])[: len(history) // 2 + 1]
-        ):
-            return left < np.inf or self._last != "miss"
+        better_half = np.sort(history.y[~history.failed])[: len(history) // 2 + 1]
+        if step.gain < SETTLED * np.ptp(better_half):
+            return self._last != "miss"
         return self._last in ("find", "misstep")
 
     def _explored(
