@@ -115,7 +115,8 @@ def _fitted(
     if calibrate is None:
         calibrate = model.has_default_kernel and not (problem.data.variances > 0).any()
     scale = variance_scale(best, search.tried) if calibrate else 1.0
-    best = within_bounds(best, search.tried_with(best.structure.trust), scale)
+    if (bounded := within_bounds(best, search.tried_with(best.structure.trust), scale)) is not best:
+        best, scale = bounded, variance_scale(bounded, search.tried) if calibrate else 1.0
     write(model, problem, best.fit, scale, searched_points)
     if model.bounds:
         model.predictor()  # refuses bounds that the data rules out

@@ -70,9 +70,8 @@ class Objective:
 
         if only is not None:
             moving, shared = set(map(problem.name, only.parameters())), starts[0].parameters
-            self._held = {
-                k: v for k, v in self._relative(shared).items() if k not in moving
-            } | self._held
+            still = {k: value for k, value in self._relative(shared).items() if k not in moving}
+            self._held = still | self._held
         noisy = self._active.any(0).nonzero()[:, 0].tolist()
         self.coordinates = Coordinates(problem, starts[0], set(self._held), noisy)
         trained_mean = set(map(problem.name, model.mean_module.parameters())) & {

@@ -104,11 +104,8 @@ def with_terms(problem: Problem, fit: Fit, form: dict[str, Any], **values: Tenso
 def optional_noise(problem: Problem, trust: Trust) -> list[int]:
     """The orders that may have learned noise, or not."""
     view = problem.view(trust)
-    orders = (
-        view.data.orders[view.data.variances.isnan() & (view.informative | view.laws)]
-        .unique()
-        .tolist()
-    )
+    unstated = view.data.variances.isnan() & (view.informative | view.laws)
+    orders = view.data.orders[unstated].unique().tolist()
     return [order for order in orders if order not in view.contradicted and problem.learns_noise]
 
 

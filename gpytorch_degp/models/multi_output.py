@@ -18,12 +18,13 @@ from linear_operator.operators import BlockDiagLinearOperator, DenseLinearOperat
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..arrays import ArrayLike, as_tensor
-from ..labels import Names, column_order, labels_of
+from ..arrays import ArrayLike
+from ..labels import Names, labels_of
 from ..operators import Operator, as_operators
 from .base import DerivativeModel
 from .derivative_gp import DerivativeGP
 from .posterior import JointNormal, Posterior
+from .splitting import by_output, output_number, values_of
 
 T = TypeVar("T")
 Operators = Operator | Iterable[Operator] | None
@@ -65,7 +66,7 @@ class MultiOutputGP(ModelListGP):
         derivatives: Any = None,
         **options: Any,
     ) -> None:
-        if len(shape := np.shape(_array(train_Y, "train_Y"))) != 2 or not shape[1]:
+        if len(shape := np.shape(values_of(train_Y, "train_Y"))) != 2 or not shape[1]:
             raise ValueError(f"train_Y has shape {tuple(shape)}; expected (n, m).")
         outputs = labels_of(train_Y).columns
         given = {"train_Y": train_Y, "train_Yvar": train_Yvar, "derivatives": derivatives}
@@ -73,7 +74,7 @@ class MultiOutputGP(ModelListGP):
         shared = {name: value for name, value in options.items() if not isinstance(value, Mapping)}
         given |= {name: value for name, value in options.items() if name not in shared}
         models = []
-        for i, own in enumerate(_by_output(given, outputs, shape[1])):
+        for i, own in enumerate(by_output(given, outputs, shape[1])):
             with naming_output(outputs, i):
                 models.append(DerivativeGP(train_X, **own, **copy.deepcopy(shared)))
         super().__init__(*models)
@@ -88,7 +89,7 @@ class MultiOutputGP(ModelListGP):
         return joined
 
     def __getitem__(self, output: Any) -> DerivativeGP:
-        return self.models[_number(output, self.outputs, len(self.models), "The output")]
+        return self.models[output_number(output, self.outputs, len(self.models), "The output")]
 
     def __iter__(self) -> Iterator[DerivativeGP]:
         return iter(self.models)
@@ -108,7 +109,7 @@ class MultiOutputGP(ModelListGP):
     ) -> GPyTorchPosterior:
         """As for `DerivativeGP`. With k operators, it is `(..., n, m·k)`, output by output."""
         listed, m = as_operators(operators), len(self.models)
-        numbers = [_number(i, None, m, "output_indices") for i in output_indices or range(m)]
+        numbers = [output_number(i, None, m, "output_indices") for i in output_indices or range(m)]
         noises: Any = [observation_noise] * m
         if isinstance(observation_noise, Tensor):
             shape = *observation_noise.shape[:-1], m * len(listed)
@@ -147,7 +148,7 @@ class MultiOutputGP(ModelListGP):
         given |= {"grad": grad, "grad_var": grad_var, "hess": hess}
         m, models = len(self.models), []
         listed = isinstance(X, list) and len(X) == m and getattr(X[0], "ndim", 0) > 1
-        for i, own in enumerate(_by_output(given, self.outputs, m)):
+        for i, own in enumerate(by_output(given, self.outputs, m)):
             with naming_output(self.outputs, i):
                 points, values = X[i] if listed else X, own.pop("Y", None)
                 models.append(self[i].condition_on_observations(points, values, **own))
@@ -251,57 +252,3 @@ def _joined(tables: list[Tensor]) -> Tensor:
 
 def _reseeded(sampler: MCSampler, seed: int) -> MCSampler:
     return type(sampler)(sample_shape=sampler.sample_shape, seed=seed)
-
-
-def _by_output(given: dict[str, Any], outputs: Names, m: int) -> list[dict[str, Any]]:
-    """Each output's own part of the arguments."""
-    parts: list[dict[str, Any]] = [{} for _ in range(m)]
-    values = given.get("Y")
-    single = not isinstance(values, Mapping | None) and np.ndim(_array(values, "Y")) == 1
-    for name, data in given.items():
-        if data is None:
-            continue
-        if not isinstance(data, Mapping):
-            data = dict(enumerate(_split(name, data, outputs, m, single)))
-            outputs_of_keys = None
-        else:
-            outputs_of_keys = outputs
-        for output, part in data.items():
-            if part is not None or name != "derivatives":
-                parts[_number(output, outputs_of_keys, m, name)][name] = part
-    return parts
-
-
-def _split(name: str, data: Any, outputs: Names, m: int, single: bool) -> list[Any]:
-    if name == "derivatives":
-        if len(data := list(data)) != m or not all(isinstance(i, Iterable | None) for i in data):
-            raise ValueError(f"derivatives must hold {m} lists, one for each output, or be a dict.")
-        return data
-    if (columns := labels_of(data).columns) is not None and name not in ("grad", "grad_var"):
-        order = column_order(columns, name, outputs) or range(len(columns))
-        if len(order) == m:
-            return [data.iloc[:, i] for i in order]
-    array = as_tensor(data, name)
-    axis = {"grad": -2, "grad_var": -2, "hess": -3}.get(name, -1)
-    if name in ("train_Yvar", "noise", "grad_var"):
-        if array.ndim < -axis or array.shape[axis] == 1:
-            return [array.squeeze(axis) if axis == -2 and array.ndim > 1 else array] * m
-    elif array.ndim == -axis and single:
-        array = array[None]
-    if array.ndim < -axis or array.shape[axis] != m:
-        expected = ", ".join(["n", str(m), *["d"] * (-1 - axis)])
-        raise ValueError(f"{name} has shape {tuple(array.shape)}; expected ({expected}).")
-    return list(array.split(1, -1) if axis == -1 else array.unbind(axis))
-
-
-def _array(data: ArrayLike, name: str) -> ArrayLike:
-    return data if labels_of(data).rows else as_tensor(data, name)
-
-
-def _number(output: Any, outputs: Names, m: int, name: str) -> int:
-    if outputs and output in outputs:
-        return outputs.index(output)
-    if isinstance(output, int | np.integer) and -m <= output < m:
-        return int(output) % m
-    expected = f"a number below {m}" + f", or one of {outputs}" * bool(outputs)
-    raise ValueError(f"{name} names the output {output!r}; expected {expected}.")

@@ -61,9 +61,9 @@ def minimize(
         try:
             while len(optimizer.history) < budget and len(asked := optimizer.ask()):
                 value, slope = _value_and_gradient(fun, jac, asked[0], args)
-                found: tuple = ()
-                if limits and np.isfinite(float(value)):
-                    *found, equal = evaluated(limits, asked[0])  # type: ignore[assignment]
+                found: Any = ()
+                if limits and np.isfinite(value):
+                    *found, equal = evaluated(limits, asked[0])
                     optimizer._equalities = np.flatnonzero(equal).tolist()
                 optimizer.tell(asked[0], value, slope, *found)
                 bar.set_postfix(best=(result := optimizer.result()).fun, refresh=False)
@@ -94,7 +94,7 @@ def _budget(optimizer: Optimizer, max_evaluations: int | None, options: dict[str
     )
     if budget < 1:
         raise ValueError(f"max_evaluations is {budget}; expected 1 or more.")
-    if unused := [name for name, value in options.items() if value is not None]:
+    if unused := [name for name, value in options.items() if value]:
         warnings.warn(f"minimize does not use {', '.join(unused)}.", OptimizeWarning, stacklevel=3)
     return int(budget)
 

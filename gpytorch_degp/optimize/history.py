@@ -31,6 +31,9 @@ class History:
     def __len__(self) -> int:
         return len(self.X)
 
+    def __repr__(self) -> str:
+        return f"History({len(self)} evaluations, {self.failed.sum()} failed)"
+
     @property
     def y(self) -> NDArray:
         """The objective, `(n,)`."""

@@ -1,5 +1,7 @@
 """What a search gives back."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy.optimize import OptimizeResult
 
@@ -33,9 +35,7 @@ class Result(OptimizeResult):
             raise KeyError(key)
         history = self.history
         span = np.ptp(history.X, axis=0)
-        scaled = History(
-            history.X / np.where(span, span, 1), history.values, history.slopes, history.equal
-        )
+        scaled = replace(history, X=history.X / np.where(span, span, 1))
         data = history.rows(thinned(scaled, MODEL_SPACING, MODEL_ROWS))
         self["model"] = model = DerivativeGP(data.X, data.y, grad=data.grad)
         fit(model, check_sign=False)

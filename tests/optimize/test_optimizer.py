@@ -1,5 +1,7 @@
 """`ask` and `tell`."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -38,6 +40,13 @@ def test_batches_pending_points_failures_and_resuming(tmp_path):
     assert pdist(np.vstack([first, second])).min() > 0.005
     assert (cdist(second, first[1:]).min(-1) > 0.1).sum() >= 2  # only one is the descent's
     assert torch.get_rng_state().equal(random_state)
+
+
+def test_a_file_of_format_1_still_resumes():
+    optimizer = Optimizer.load(Path(__file__).parents[1] / "saved/optimizer-1.pt")
+    assert len(optimizer.history) == 9 and len(optimizer.pending) == 1
+    optimizer.tell(X := optimizer.pending, *waves(X))
+    assert optimizer.ask(2).shape == (2, 2) and optimizer.result().fun == optimizer.history.y.min()
 
 
 def test_a_local_search_in_batches_converges():
