@@ -72,7 +72,7 @@ class Search:
         done = None
         if is_scouted(self.problem, best.fit):
             done = best = self._finished(best)
-        for _ in range(MAX_FAULTS):
+        for _ in range(0 if best.view.mostly_laws else MAX_FAULTS):
             challengers = dict(self._distrusting(plain, best))
             if (new := winner([best, *filter(self._beats_all_trusting, challengers)])) is best:
                 break

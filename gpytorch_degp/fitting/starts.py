@@ -12,6 +12,7 @@ from torch import Tensor
 from ..kernels.lengthscales import lengthscales_in
 from ..kernels.terms import Form
 from ..models.trust import Trust
+from ..operators import SUMS
 from .optimisers import GLOBAL
 from .problem import Fit, Parameters, Problem
 from .slopes import slope_shape
@@ -105,6 +106,8 @@ def optional_noise(problem: Problem, trust: Trust) -> list[int]:
     """The orders that may have learned noise, or not."""
     view = problem.view(trust)
     unstated = view.data.variances.isnan() & (view.informative | view.laws)
+    if view.mostly_laws:  # noise on the few conditions would let f be zero
+        unstated &= (view.data.orders == SUMS) & ~view.laws
     orders = view.data.orders[unstated].unique().tolist()
     return [order for order in orders if order not in view.contradicted and problem.learns_noise]
 

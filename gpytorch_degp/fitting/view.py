@@ -40,6 +40,8 @@ class View:
         rows: The number in `given` of each row, `(N,)`.
         laws: Whether each row is a sum of operators that is zero, `(N,)`. Those would reward a
             flat function, so the likelihood is that of the other rows given them.
+        mostly_laws: Whether the rows that are no sums are too few to decide the hyperparameters,
+            as initial conditions are. Then all the rows are trained on together, and trusted.
         units: One unit of each row in the user's units, `(N,)`.
     """
 
@@ -63,6 +65,9 @@ class View:
         self.contradicted = _orders(repeat_scatter(data, scaling.span, self.size) > 0)
         self.laws = (data.orders == SUMS) & (data.values.abs() <= ROUNDING * self.sizes)
         self.informative = _informative(data, self.sizes) & ~self.laws
+        self.mostly_laws = data.has_sums and int((data.orders != SUMS).sum()) <= data.dim + 2
+        if self.mostly_laws:
+            self.informative = self.informative | self.laws
         self.units = self._units(data)
         self.inference = trusted.with_numbers(self.standardised(data))
         self.scaling = _without_effect(scaling)
@@ -105,11 +110,13 @@ class View:
             mask = self.distinct
         if structure.form.subspace:
             mask = mask & self._spanning
+        if self.mostly_laws:
+            mask = torch.ones_like(mask)
         if (key := (mask.cpu().numpy().tobytes(), scouting)) not in self._training:
             self._training[key] = (
                 self.training(structure, False).scout(self.scaling)
                 if scouting
-                else self.inference.constrained(mask, self.laws)
+                else self.inference.constrained(mask, self.laws & ~mask)
             )
         return self._training[key]
 

@@ -283,6 +283,7 @@ class DerivativeGP(UpdatableModel):
         name = "kumaraswamy" if choice == "kumaraswamy" else "asinh"
         kind = KumaraswamyWarp if choice == "kumaraswamy" else AsinhWarp
         automatic = choice == "auto" and self.has_default_kernel and not is_wide(self.data)
+        automatic &= len(self.roles.axes) < self.data.dim
         return OptionalWarp(kind(corners), name, choice == name, automatic)
 
     @torch.inference_mode(False)

@@ -134,6 +134,21 @@ def test_sums_have_their_own_noise():
     assert fantasy.posterior(X).mean.shape == (3, 10, 1)
 
 
+@pytest.mark.parametrize(
+    ("operator", "value", "slope", "solution"),
+    [
+        (Partial(0, 0) + 4 * VALUE, 0, 2, lambda t: np.sin(2 * t)),
+        (Partial(0) + VALUE, 2, np.nan, lambda t: 2 * np.exp(-t)),
+    ],
+)
+def test_an_initial_value_problem(operator, value, slope, solution):
+    t = np.linspace(0, 5, 25)
+    model = DerivativeGP([0], [value], grad=[[slope]], derivatives=[Observed(operator, t, 0 * t)])
+    quiet_fit(model)
+    mean, std = model.predict(t, return_std=True)
+    assert np.abs(mean - solution(t)).max() < 1e-3 and std.max() < 1e-2
+
+
 def test_coefficients_of_any_type():
     X, y, _ = sample(5, 2)
     frame, c = pd.DataFrame(X.numpy(), index=list("abcde")), np.arange(1.0, 6)
