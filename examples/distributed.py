@@ -7,8 +7,11 @@ from torch import distributed
 
 from gpytorch_degp import DerivativeGP, MultiSubmodel, fit
 
-device = f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu"
-distributed.init_process_group("gloo" if device == "cpu" else "nccl")
+gpus, ranks = torch.cuda.device_count(), int(os.environ["LOCAL_WORLD_SIZE"])
+device = f"cuda:{int(os.environ['LOCAL_RANK']) % gpus}" if gpus else "cpu"
+if gpus:
+    torch.cuda.set_device(device)
+distributed.init_process_group("nccl" if gpus >= ranks else "gloo")  # NCCL cannot share a GPU
 
 torch.manual_seed(0)  # every rank needs the same data
 X = torch.rand(24, 3, dtype=torch.float64).to(device)

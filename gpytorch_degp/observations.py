@@ -36,6 +36,7 @@ class Observed:
 
     columns: Names = None
     _counts_own_columns = False
+    _has_device = True
     _categories: CategoryNames | None = None
 
     def __init__(
@@ -44,6 +45,7 @@ class Observed:
         if not isinstance(operator, Operator):
             raise ValueError(f"operator is {operator!r}; expected one operator, such as a Partial.")
         device = common_device({"X": X, "values": values, "var": var})
+        self._has_device = any(isinstance(given, Tensor) for given in (X, values, var))
         self._categories = categories_in(X)
         X = with_codes(X, self._categories)
         points, count = as_tensor(X, "X", device), as_tensor(values, "values", device).numel()
@@ -97,7 +99,9 @@ def _side(operator: Operator, X: ArrayLike, limit: ArrayLike, name: str) -> Obse
     limits = limits if limits.ndim else limits.expand(len(torch.atleast_1d(points)))
     if limits.shape[:1] != torch.atleast_1d(points).shape[:1] or limits.isinf().any():
         raise ValueError(f"{name} must be a number, or one for each point, that f can satisfy.")
-    return Observed(operator, X, limits)
+    side = Observed(operator, X, limits)
+    side._has_device = isinstance(X, Tensor)
+    return side
 
 
 def observe(
@@ -264,9 +268,10 @@ def _observed_table(item: Observed, like: Tensor, columns: Names, layout: Layout
             f"derivatives: {item} has X of shape {tuple(item.X.shape)}; "
             f"expected (n, {like.shape[-1]})."
         )
-    common_device({"the model's data": like, f"derivatives ({item})": item.X})
-    values = item.values[..., None]
-    var = None if item.var is None else item.var[..., None]
+    if item._has_device:
+        common_device({"the model's data": like, f"derivatives ({item})": item.X})
+    X, values = X.to(like.device), item.values[..., None].to(like.device)
+    var = None if item.var is None else item.var[..., None].to(like.device)
     operator = item.operator.matched(Labels(columns=columns))
     return Table(X, [operator], values, as_variances(var, "var", values))
 

@@ -18,7 +18,7 @@ def factorise_(A: Tensor) -> Tensor:
         corner, failed = torch.linalg.cholesky_ex(panel[: j - i])
         A[i:j, i:j], A[j:, i:j] = corner, solve_triangular(corner, A[j:, i:j].mT, upper=False).mT
         failures.append(failed)
-    return torch.stack(failures).any()
+    return torch.stack(failures).any() | A.diagonal().isnan().any()  # CUDA lets NaN by
 
 
 def inverse(L: Tensor) -> Tensor:

@@ -32,10 +32,11 @@ def factorise(K: Tensor, noise: Tensor, prior: Tensor, nugget: float) -> tuple[T
         while nugget <= MAX_NUGGET:
             diagonal.copy_(original + padding(noise, prior, nuggets))
             L, failed = torch.linalg.cholesky_ex(K.mT)
+            failed = (failed > 0) | L.diagonal(dim1=-2, dim2=-1).isnan().any(-1)  # CUDA lets NaN by
             if not failed.any():
                 return L, nuggets
             del L
-            nuggets, nugget = torch.where(failed[..., None] > 0, 10 * nuggets, nuggets), 10 * nugget
+            nuggets, nugget = torch.where(failed[..., None], 10 * nuggets, nuggets), 10 * nugget
     finally:
         diagonal.copy_(original)
     raise torch.linalg.LinAlgError(INDEFINITE)

@@ -23,7 +23,8 @@ from .cholesky import (
     unwhiten,
     whiten,
 )
-from .solver import Evidence, Factors, Solver, System, require_memory
+from .memory import require_memory
+from .solver import Evidence, Factors, Solver, System
 
 CPU_TILE, GPU_TILE = 768, 8192  # rows; a tile's temporaries should stay in the cache
 CPU_BATCHED, GPU_BATCHED = 300, 2000  # rows; past these, one matrix keeps the device busy
@@ -34,7 +35,9 @@ class Dense(Solver):
 
     def __init__(self, system: System) -> None:
         super().__init__(system)
-        require_memory(1.2 * len(system.data) ** 2, system.data)
+        require_memory(
+            1.2 * len(system.data) ** 2, system.data, 'solver="iterative", a MultiSubmodel'
+        )
 
     def evidence(self, B: Tensor) -> Evidence:
         system, data = self.system, self.system.data

@@ -6,7 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..dataset import Dataset
 from .cholesky import NUGGET, factorise, padding, whiten
+from .memory import require_memory
 from .products import Linear, multiplier, symmetric
 from .solver import Evidence, Factors, Solver, System
 
@@ -32,6 +34,7 @@ class Iterative(Solver):
 
     def __init__(self, system: System) -> None:
         super().__init__(system)
+        require_iterative_memory(system.data)
         self.residual = 0.0
         self._prior = system.covariance.variances(system.data.blocks)
         nugget = max(NUGGET, NUGGET_PER_POINT * len(system.data.points))
@@ -89,6 +92,12 @@ class Iterative(Solver):
             left = (left - new.square().sum(0)).clamp_min(0)
             unused[pivots] = 0
         return _LowRankInverse(F, floor + left.mean())
+
+
+def require_iterative_memory(data: Dataset) -> None:
+    """For three tables over the pairs of points, and the preconditioner."""
+    pairs = 3 * len(data.points) ** 2 * (data.max_order == 1)
+    require_memory(pairs + RANK * len(data), data, "a model for each region of the inputs")
 
 
 class _LowRankInverse:

@@ -1,11 +1,14 @@
 """Sums over the processes of `torch.distributed`, with the gradient of the whole sum on each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 from torch.autograd.function import once_differentiable
+
+from .cholesky import INDEFINITE
 
 
 def own_share(groups: Tensor, is_distributed: bool) -> Tensor:
@@ -25,6 +28,21 @@ def sum_over_ranks(
     if not is_distributed:
         return fn(*inputs)
     return _Sum.apply(fn, torch.is_grad_enabled(), len(inputs), *inputs, *parameters)
+
+
+@contextmanager
+def failing_together(device: torch.device, is_distributed: bool) -> Iterator[None]:
+    """If a factorisation fails on one rank, it fails on all, so that they stay in step."""
+    if not is_distributed:
+        yield
+        return
+    failed = False
+    try:
+        yield
+    except torch.linalg.LinAlgError:
+        failed = True
+    if _all_reduce(torch.tensor(float(failed), device=device)):
+        raise torch.linalg.LinAlgError(INDEFINITE)
 
 
 def _all_reduce(part: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -131,21 +130,3 @@ def _fold_tables(folds: Tensor) -> list[Tensor]:
     ]
     most = piece_size(len(folds), folds.device)
     return [piece for table in tables for piece in table.split(max(1, most // table.shape[1]))]
-
-
-def require_memory(entries: float, data: Dataset) -> None:
-    """Refuse at once if `entries` float64 numbers do not fit in the device's free memory."""
-    if entries < 2**25:
-        return
-    device = data.points.device
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + cached
-    else:
-        free = psutil.virtual_memory().available
-    if 8 * entries > free:
-        raise MemoryError(
-            f"{len(data):,} rows need about {8 * entries / 2**30:,.1f} GiB of memory to factorise, "
-            f'and {free / 2**30:,.1f} GiB is free. Use solver="iterative", a MultiSubmodel with '
-            "more groups (across processes if need be), or fewer points."
-        )

@@ -23,7 +23,8 @@ from .cholesky import (
     whiten,
 )
 from .dense import Dense
-from .solver import Evidence, HeldOut, Solver, System, require_memory
+from .memory import require_memory
+from .solver import Evidence, HeldOut, Solver, System
 
 WIDE_ROWS = 3000  # past this, a search cannot afford the dense matrix
 
@@ -111,7 +112,7 @@ class Span(Solver):
         assert form is not None
         z = form.rows.X - form.rows.X.mean(0)
         n, d = z.shape
-        require_memory(8 * (n * (n + 1)) ** 2, self.system.data)
+        require_memory(8 * (n * (n + 1)) ** 2, self.system.data, "a MultiSubmodel")
         slopes = form.rows.slots[0].ray[:, 0].expand(n, d)
         basis = _basis(z)
         rows = rows_for(z @ basis, [Partial(), *gradient(n)])

@@ -18,8 +18,9 @@ from .cholesky import (
     unwhiten,
     whiten,
 )
-from .ranks import own_share, sum_over_ranks
-from .solver import Evidence, HeldOut, Solver, System, require_memory
+from .memory import require_memory
+from .ranks import failing_together, own_share, sum_over_ranks
+from .solver import Evidence, HeldOut, Solver, System
 
 
 class Partition:
@@ -78,7 +79,8 @@ class Submodels(Solver):
         self.partition = partition
         self.share = 1 if composite else 1 / partition.count
         (groups, rows), values = partition.cells.shape, len(partition.values)
-        require_memory(8 * (values**2 + groups * rows * (rows + values / 2)), system.data)
+        entries = 8 * (values**2 + groups * rows * (rows + values / 2))
+        require_memory(entries, system.data, "more groups (across processes if need be)")
 
     def evidence(self, B: Tensor) -> Evidence:
         partition, system = self.partition, self.system
@@ -141,11 +143,12 @@ class Submodels(Solver):
     def _own_evidence(self, noise: Tensor, B: Tensor) -> Tensor:
         partition = self.partition
         K = self._value_covariance()
-        L = cholesky(K, noise[partition.values], K.diagonal().clone())
-        coupling, matrix, own_noise, prior = self._complements(L, noise)
-        white = whiten(B[:, partition.values], L)
-        rest = partition.gather(B) - white @ coupling.mT
-        logdet, gram = gaussian_terms(matrix, own_noise, prior, rest)
+        with failing_together(K.device, partition.distributed):
+            L = cholesky(K, noise[partition.values], K.diagonal().clone())
+            coupling, matrix, own_noise, prior = self._complements(L, noise)
+            white = whiten(B[:, partition.values], L)
+            rest = partition.gather(B) - white @ coupling.mT
+            logdet, gram = gaussian_terms(matrix, own_noise, prior, rest)
         shared = torch.cat([log_determinant(L)[None], (white @ white.mT).flatten()])
         own = torch.cat([logdet.sum()[None], gram.sum(0).flatten()])
         return self._owned.double().mean() * shared + self.share * own
@@ -164,10 +167,11 @@ class Submodels(Solver):
     def _factors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         partition, K = self.partition, self._value_covariance()
         noise, prior = self.system.noise[partition.values], K.diagonal().clone()
-        L, nugget = factorise(K, noise, prior, NUGGET)
-        at_values = self._owned.double().mean() * padding(noise, prior, nugget)
-        coupling, matrix, noise, prior = self._complements(L, self.system.noise)
-        S, nugget = factorise(matrix, noise, prior, NUGGET)
+        with failing_together(K.device, partition.distributed):
+            L, nugget = factorise(K, noise, prior, NUGGET)
+            at_values = self._owned.double().mean() * padding(noise, prior, nugget)
+            coupling, matrix, noise, prior = self._complements(L, self.system.noise)
+            S, nugget = factorise(matrix, noise, prior, NUGGET)
         parts = at_values[None], padding(noise, prior, nugget)[:, None]
         return (
             L,

@@ -2,9 +2,11 @@
 
 import sys
 
+import pytest
 import torch
 
 from gpytorch_degp import DerivativeGP, MultiSubmodel, Partial, Trend
+from gpytorch_degp.solvers import cholesky
 from tests.helpers import VALUE, quiet_fit, sample, uniform
 
 
@@ -24,12 +26,23 @@ def results(distributed):
             posterior.distribution.covariance_matrix,
             *torch.autograd.grad(posterior.variance.sum(), X),
         ]
-    quiet_fit(ensemble)
+    quiet_fit(ensemble, consider=())
     found["fitted"] = [ensemble.posterior(X).mean, ensemble.posterior(X).variance]
     return found, len(ensemble.partition.groups)
 
 
+def fail_together():
+    """Only the second rank's factorisation fails, and the first must hear of it."""
+    X, y, G = sample(8, 2)
+    ensemble = MultiSubmodel(DerivativeGP(X, y, grad=G), 2, distributed=True)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(torch.linalg.LinAlgError):
+        if torch.distributed.get_rank():
+            patch.setattr(cholesky, "MAX_NUGGET", 0)
+        ensemble.loss()
+
+
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")
+    fail_together()
     torch.save(results(distributed=True), f"{sys.argv[1]}/{torch.distributed.get_rank()}.pt")
     torch.distributed.destroy_process_group()

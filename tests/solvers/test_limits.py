@@ -1,0 +1,65 @@
+"""What the solvers refuse."""
+
+import psutil
+import pytest
+import torch
+
+from gpytorch_degp import DerivativeGP, Observed, Partial
+from gpytorch_degp.observations import Layout, _observed_table
+from gpytorch_degp.solvers import blocked, cholesky, memory
+
+from ..helpers import sample
+
+CPU = torch.device("cpu")
+on_linux = pytest.mark.skipif(not psutil.LINUX, reason="reads Linux's limits")
+
+
+@on_linux
+@pytest.mark.parametrize("names", memory.CGROUP_FILES)
+def test_a_containers_limit_applies(names, tmp_path, monkeypatch):
+    (limit := tmp_path / names[0]).parent.mkdir(exist_ok=True)
+    limit.write_text("5000\n")
+    (tmp_path / names[1]).write_text("3000\n")
+    limit.with_name("memory.stat").write_text(f"anon 2500\n{names[2]} 500\n")
+    monkeypatch.setattr(memory, "CGROUP", tmp_path)
+    assert memory.free_bytes(CPU) == 2500
+    limit.write_text("max\n")
+    assert memory.free_bytes(CPU) > 2**20
+
+
+@on_linux
+def test_ulimit_applies():
+    process = psutil.Process()
+    before = process.rlimit(psutil.RLIMIT_AS)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 2**28, before[1]))
+    try:
+        assert 2**27 < memory.free_bytes(CPU) < 2**29
+    finally:
+        process.rlimit(psutil.RLIMIT_AS, before)
+
+
+def test_the_iterative_solver_refuses_too_many_points(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 2**30)
+    X, y, G = sample(8000, 2)
+    with pytest.raises(MemoryError, match=r"24,000 rows.*each region"):
+        DerivativeGP(X, y, grad=G, solver="iterative").predict(X[:1])
+
+
+def test_nan_is_a_failure_even_if_the_library_does_not_say_so(monkeypatch):
+    def silent(K):
+        return K.tril(), torch.zeros(K.shape[:-2], dtype=torch.int32)
+
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", silent)
+    K, ones = torch.full((3, 3), torch.nan).double(), torch.ones(3).double()
+    assert blocked.factorise_(K.clone())
+    with pytest.raises(torch.linalg.LinAlgError):
+        cholesky.factorise(K, ones, ones, 1e-13)
+
+
+def test_data_from_lists_moves_to_the_models_device(monkeypatch):
+    monkeypatch.setattr("gpytorch_degp.observations.as_variances", lambda data, name, values: data)
+    like, layout = torch.empty(1, 2, device="meta"), Layout({}, [])
+    table = _observed_table(Observed(Partial(0), [[0, 1]], [2]), like, None, layout)
+    assert table.X.is_meta and table.values.is_meta
+    with pytest.raises(ValueError, match="one device"):
+        _observed_table(Observed(Partial(0), torch.ones(1, 2), [2]), like, None, layout)
