@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import compress
 
 from ..models.trust import Source, Trust
 from .candidates import FORMS, PRUNING, TERMS, noisier
@@ -161,7 +162,11 @@ class Search:
     def _revealed_by(self, best: Candidate) -> Iterator[tuple[Candidate, Family]]:
         """A form can reveal a fault that was lost in the plain fit's own error."""
         suspicions = suspected(self.problem, best.fit) if self.problem.learns_noise else ()
-        trials = (self._moved(best.fit, each) for each in suspicions)
+        trials = [self._moved(best.fit, each) for each in suspicions]
+        if is_scouted(self.problem, best.fit):  # training is dear, so each must help as it is
+            firsts = (screened(self.problem, each[:1], scouting=False)[0] for each in trials)
+            leads = [Candidate(self.problem, fit).advantage(best) > 0 for fit in firsts]
+            trials = list(compress(trials, leads))
         families = self._on_trial(trials, best.structure.trust)
         if (leader := winner([best, *families])) is not best:
             yield from self._challenger(leader, families[leader])

@@ -15,7 +15,9 @@ FIRST_RADIUS, SHORTEST_STEP = 0.25, 1e-13
 MAX_ROWS = 700  # of a model, which bounds the cost of a step
 MAX_PAIRS = 40  # of steps that the guess at the Hessian remembers
 GOOD = 0.25  # the share of its predicted gain with which a step widens the region
-CLEAR_CHANGE = 3.0  # noise levels by which a gradient must change to tell a curvature
+# Noise levels by which a gradient must change to tell a curvature. Of many short steps, some reach
+# a few by chance, and those would all overstate it.
+CLEAR_CHANGE = 12.0
 
 
 class Step(NamedTuple):
