@@ -81,7 +81,9 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     names = arguments.functions
-    figure, axes = plt.subplots(1, len(names), figsize=(3 * len(names), 3), squeeze=False)
+    figure, axes = plt.subplots(
+        1, len(names), figsize=(3 * len(names), 3), squeeze=False, layout="constrained"
+    )
     print("| Function | Method | Median regret | Seeds the first wins or ties | CPU s/iteration |")
     for name, ax in zip(names, axes[0], strict=True):
         function, budget, finals = FUNCTIONS[name], BUDGETS[name], []
