@@ -12,7 +12,7 @@ from .training import screened
 from .writing import write
 
 STRETCHES = [0.25, 0.35, 0.5, 0.7, 1.4, 2]  # still shorter ones would dodge the bounds' points
-MAX_RIVALS, MAX_BOUNDS = 4, 150  # each trial costs about 50 factorisations of the bounds
+MAX_RIVALS, MAX_BOUNDS = 4, 150  # each trial factorises the bounds many times
 CERTAIN = -0.1  # the log probability of bounds that have nothing to add
 
 

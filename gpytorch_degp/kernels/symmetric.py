@@ -18,15 +18,15 @@ MAX_GROUP = 720  # all the orders of six things; the work grows at least in prop
 
 
 class SymmetricKernel(Kernel):
-    """k(x, x′) = Σ_P Σ_Q kernel(Px, Qx′)/|G|², over a group G of permutations of the inputs.
+    """k(x, x′) = Σ_P Σ_Q kernel(Px, Qx′)/g², over a group of g permutations of the inputs.
 
     Its functions satisfy f(Px) = f(x). If `kernel` is unchanged by permuting both its arguments,
-    as one with a single lengthscale is, one of the sums suffices, and the work grows with |G|.
-    Otherwise it grows with |G|². A model scales inputs that swap places by one common range.
+    as one with a single lengthscale is, one of the sums suffices, and the work grows with g.
+    Otherwise it grows with g². A model scales inputs that swap places by one common range.
 
     Args:
         kernel: Any kernel on all the columns.
-        permutations: Each lists all the column numbers, in a new order. G is the group that they
+        permutations: Each lists all the column numbers, in a new order. The group is what they
             generate, so one swap stands for itself and the identity.
         kwargs: As for `gpytorch.kernels.Kernel`.
     """
