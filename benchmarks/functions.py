@@ -9,6 +9,15 @@ from scipy.stats import qmc
 from torch import Tensor
 
 
+def design(n: int, d: int, seed: int) -> Tensor:
+    return torch.from_numpy(qmc.LatinHypercube(d=d, seed=seed).random(n))
+
+
+def with_gradient(f: Callable[[Tensor], Tensor], X: Tensor) -> tuple[Tensor, Tensor]:
+    y = f(X := X.detach().clone().requires_grad_())
+    return y.detach(), torch.autograd.grad(y.sum(), X)[0]
+
+
 @dataclass
 class Function:
     formula: Callable[[Tensor], Tensor]
@@ -24,12 +33,10 @@ class Function:
         return self.formula(lower + (upper - lower) * unit)
 
     def with_gradient(self, unit: Tensor) -> tuple[Tensor, Tensor]:
-        x = unit.detach().clone().requires_grad_()
-        y = self(x)
-        return y.detach(), torch.autograd.grad(y.sum(), x)[0]
+        return with_gradient(self, unit)
 
     def design(self, n: int, seed: int) -> Tensor:
-        return torch.from_numpy(qmc.LatinHypercube(d=self.dim, seed=seed).random(n))
+        return design(n, self.dim, seed)
 
     def sample(self, n: int, seed: int, device: str = "cpu") -> tuple[Tensor, Tensor, Tensor]:
         """Points, values and gradients."""

@@ -65,8 +65,13 @@ class Dataset:
             return data
         terms, weights = map(torch.cat, zip(*sums, strict=True))
         data = replace(data, terms=terms, weights=weights)
-        meant = [o.group == SUMS for t in tables for o in t.operators * len(t.X)]
-        empty = values.new_tensor(meant).bool() & (data.orders != SUMS)
+        groups = [
+            data.point.new_tensor([operator.group for operator in table.operators]).repeat(
+                len(table.X)
+            )
+            for table in tables
+        ]
+        empty = (torch.cat(groups) == SUMS) & (data.orders != SUMS)
         return replace(data, values=values.masked_fill(empty, torch.nan))
 
     def __len__(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import NamedTuple
 
@@ -145,15 +145,24 @@ class Rows:
         return [self._piece(i, j) for i in _slices(n, 1) for j in _slices(k, max_size)]
 
     def _piece(self, points: slice, operators: slice) -> "Rows":
-        def cut(table: Tensor) -> Tensor:
-            return table[..., points if table.shape[-3] > 1 else slice(None), operators, :]
-
+        cut = partial(cut_table, points, operators)
         slots = tuple(
             Slot(cut(ray), None if idle is None else cut(idle[..., None])[..., 0])
             for ray, idle in self.slots
         )
         present = None if self.present is None else self.present[points, operators]
         return Rows(self.X[..., points, :], slots, len(range(self.width)[operators]), present)
+
+
+def cut_table(points: slice, operators: slice, table: Tensor) -> Tensor:
+    """A part of `table`, `(..., n or 1, k, ·)`."""
+    return table[..., points if table.shape[-3] > 1 else slice(None), operators, :]
+
+
+def side_by_side(left: Tensor, right: Tensor) -> Tensor:
+    """Joined along the last dimension, with the others broadcast."""
+    shape = torch.broadcast_shapes(left.shape[:-1], right.shape[:-1])
+    return torch.cat([left.expand(*shape, -1), right.expand(*shape, -1)], -1)
 
 
 def _slices(length: int, max_step: int) -> list[slice]:

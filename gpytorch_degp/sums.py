@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .operators import SUMS, Operator, Partial, Term, check_operator
-from .rows import Rows, rows_for
+from .rows import Rows, cut_table, rows_for
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -66,10 +67,7 @@ class Sums(Rows):
         return super().split(max(1, max_size // self.weights.shape[-1]))
 
     def _piece(self, points: slice, operators: slice) -> "Sums":
-        def cut(table: Tensor) -> Tensor:
-            return table[..., points if table.shape[-3] > 1 else slice(None), operators, :]
-
-        own = super()._piece(points, operators)
+        own, cut = super()._piece(points, operators), partial(cut_table, points, operators)
         inner = self.inner._piece(points, slice(None)).picked(self._numbers[operators].flatten())
         weights, summed = cut(self.weights), cut(self.summed[..., None])[..., 0]
         return Sums(own.X, (), own.width, own.present, inner=inner, weights=weights, summed=summed)

@@ -75,7 +75,7 @@ class Covariance(ABC):
         matrix = a.collect(
             left.flatten(right.flatten(self.block(left, right, Pairing.ALL, 1.0)), -3)
         )
-        return matrix if right is b else b.collect(matrix.mT).mT
+        return b.collect(matrix.mT).mT
 
     def cross(self, a: Rows, blocks: Sequence[Rows]) -> Tensor:
         """`matrix` against several blocks, side by side."""

@@ -11,7 +11,7 @@ from gpytorch.kernels import Kernel, ScaleKernel
 from torch import Tensor
 from torch.nn import Module, ModuleList, Parameter
 
-from ..rows import Rows
+from ..rows import Rows, side_by_side
 from .affine import Affine
 from .combinations import Mapped, Product, Scaled, Sum, Weighted
 from .covariance import Covariance
@@ -80,7 +80,7 @@ class Categories(Column):
             (log.exp() * torch.ones_like(self.levels)).diag_embed()
             for log in (self.log_private, self.log_own)
         )
-        shared = _side_by_side(self.loadings.sinh(), private)
+        shared = side_by_side(self.loadings.sinh(), private)
         # The kernel's output scale alone sets the size, since only that has a ceiling.
         return shared / shared.square().sum(-1, True).mean(-2, True).sqrt(), own
 
@@ -191,8 +191,3 @@ class Discrete(Module):
 
 def _weighted(covariance: Covariance, weights: Sequence[Callable[[Tensor], Tensor]]) -> Covariance:
     return reduce(Weighted, weights, covariance)
-
-
-def _side_by_side(left: Tensor, right: Tensor) -> Tensor:
-    shape = torch.broadcast_shapes(left.shape[:-1], right.shape[:-1])
-    return torch.cat([left.expand(*shape, -1), right.expand(*shape, -1)], -1)

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from gpytorch.kernels import Kernel, PeriodicKernel, ScaleKernel
+from gpytorch.kernels import Kernel, PeriodicKernel
 from torch import Tensor
 
 from ..calculus import on_flat_points
 from .custom import WarpedKernel
+from .parts import direct_parts
 from .warps import InputWarp
 
 
@@ -39,8 +40,5 @@ def _walk(
     if isinstance(kernel, WarpedKernel):
         X = on_flat_points(kernel.feature_map)(X)
         axes = axes if isinstance(kernel.feature_map, InputWarp) else None
-    for child in kernel.children():
-        for part in child if isinstance(child, torch.nn.ModuleList) else [child]:
-            if isinstance(part, Kernel):
-                # A ScaleKernel takes over the active_dims of its base.
-                yield from _walk(part, X, axes, select=not isinstance(kernel, ScaleKernel))
+    for part, selects in direct_parts(kernel):
+        yield from _walk(part, X, axes, selects)

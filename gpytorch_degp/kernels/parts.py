@@ -16,11 +16,16 @@ def parts_on_inputs(
     if select and kernel.active_dims is not None:
         axes = [axes[i] for i in kernel.active_dims.reshape(-1).tolist()]
     yield kernel, axes
-    for child in () if isinstance(kernel, WarpedKernel) else kernel.children():
+    for part, selects in () if isinstance(kernel, WarpedKernel) else direct_parts(kernel):
+        yield from parts_on_inputs(part, axes, selects)
+
+
+def direct_parts(kernel: Kernel) -> Iterator[tuple[Kernel, bool]]:
+    """Each with whether its `active_dims` apply; a `ScaleKernel` takes over those of its base."""
+    for child in kernel.children():
         for part in child if isinstance(child, torch.nn.ModuleList) else [child]:
             if isinstance(part, Kernel):
-                # A ScaleKernel takes over the active_dims of its base.
-                yield from parts_on_inputs(part, axes, select=not isinstance(kernel, ScaleKernel))
+                yield part, not isinstance(kernel, ScaleKernel)
 
 
 def named_axes(kernel: Kernel, d: int) -> set[int]:

@@ -37,7 +37,8 @@ class SymmetricKernel(Kernel):
         super().__init__(**kwargs)
         self.base_kernel = kernel
         self.register_buffer("permutations", torch.tensor(_generated(permutations)))
-        self._invariant: list[bool] = []  # once it is known
+        # Filled on first use. A model would take a plain bool's change for a new setting.
+        self._invariant: list[bool] = []
 
     def is_invariant(self, X: Tensor) -> bool:
         """Whether kernel(Px, Px′) = kernel(x, x′) for any parameters, near the points `X`."""

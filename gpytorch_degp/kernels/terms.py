@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..calculus import chain_rule, elementwise_rays, operator_polynomials
-from ..rows import Rows
+from ..rows import Rows, side_by_side
 from .additive import Additive
 from .combinations import Mapped, Scaled, Sum
 from .covariance import Covariance
@@ -146,16 +146,12 @@ class Terms(torch.nn.Module):
         """The chain rule through x → (w/ℓ, xᵀVM)."""
         lengthscale, projection = rbf.lengthscale, self.projection(rank)
 
-        def joined(own: Tensor, projected: Tensor) -> Tensor:
-            shape = torch.broadcast_shapes(own.shape[:-1], projected.shape[:-1])
-            return torch.cat([own.expand(*shape, -1), projected.expand(*shape, -1)], -1)
-
         def linear(ray: Tensor, warped_ray: Tensor, bends: bool = False) -> Tensor:
             projected = ray @ projection[..., None, :, :]
-            return joined(warped_ray / lengthscale[..., None, :], projected * (not bends))
+            return side_by_side(warped_ray / lengthscale[..., None, :], projected * (not bends))
 
         terms = [rows.X] if warp is None else warp.derivatives(rows.X, len(rows.slots))
-        image = joined(terms[0] / lengthscale, rows.X @ projection)
+        image = side_by_side(terms[0] / lengthscale, rows.X @ projection)
         if warp is None:
             return [rows.mapped(image, lambda ray: linear(ray, ray))]
         return chain_rule(

@@ -31,17 +31,17 @@ class Bounds:
         used = (~limits.isnan()).any(-1).nonzero()
         self.index = 2 * used[:: -(-len(used) // (most or len(used)))]
         self.limits = limits[self.index[:, 0] // 2]
+        self.rows = self.data.rows(self.index)
 
     def sites(self, predictor: Predictor, clearance: float = 1.0) -> Sites:
         """In the predictor's units, and with its standard deviations times `clearance`."""
-        rows = self.data.rows(self.index)
-        factors = predictor.explained(rows)
+        rows, factors = self.rows, predictor.explained(self.rows)
         covariance = clearance**2 * predictor.covariance(rows, rows, factors, factors)
         return self._sites(predictor, predictor.mean(rows), covariance)
 
     def log_prior_chance(self, predictor: Predictor) -> float:
         """The log probability that the bounds have without any data."""
-        rows, centre = self.data.rows(self.index), torch.zeros_like(predictor.unit)
+        rows, centre = self.rows, torch.zeros_like(predictor.unit)
         level = (predictor.prior.restored(centre) - predictor.offset) / predictor.unit
         mean = level * rows.flatten(rows.value_part())
         return self._sites(predictor, mean, predictor.kernel.matrix(rows, rows)).log_chance
@@ -51,9 +51,7 @@ class Bounds:
         values, variances, strains, _ = self.sites(predictor, clearance)
         if not clearance**2 * strains.sum() < MAX_STRAIN:
             raise ValueError(self._contradiction(strains))
-        result = Conditioned(
-            predictor, self.data.rows(self.index), values, variances / clearance**2
-        )
+        result = Conditioned(predictor, self.rows, values, variances / clearance**2)
         result.updates_left = 0  # new data changes the sites
         return result
 

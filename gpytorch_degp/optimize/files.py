@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..storage.contents import check_version
 from ..storage.files import read, restored, saved_form, write
 
 FORMAT, VERSION = "gpytorch_degp.optimize", 1
@@ -23,8 +24,7 @@ def read_state(path: str | os.PathLike) -> dict[str, Any]:
     found = read(Path(path), trusted=False)
     if not isinstance(found, dict) or found.get("format") != FORMAT:
         raise ValueError(f"{path} is not a file that Optimizer.save wrote.")
-    if found["version"] > VERSION:
-        raise ValueError(f"{path} is from a newer release. Upgrade gpytorch_degp.")
+    check_version(found, str(path), VERSION)
     state = _converted(found["state"], torch.Tensor, torch.Tensor.numpy)
     return state | {"_model": found["model"] and restored(found["model"])}
 

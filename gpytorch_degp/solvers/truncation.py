@@ -88,8 +88,8 @@ def _matched(
 
 def truncated_moments(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and variance of a standard normal between a and b, even far out in a tail."""
-    flipped = a + b < 0
-    a, b = torch.where(flipped, -b, a).clamp_min(-30), torch.where(flipped, -a, b)
+    a, b, sign = _mirrored(a, b)
+    a = a.clamp_min(-30)
     beyond = (a - FAR).clamp_min(0)
     a, b = a - beyond, b.maximum(a + 1e-4) - beyond
     b = b.clamp_max(2 * FAR)
@@ -98,12 +98,17 @@ def truncated_moments(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     at_a = 1 / (tail_a - ratio * tail_b)
     mean = at_a * (1 - ratio)
     variance = (1 + at_a * (a - ratio * b) - mean**2).clamp(0, 1)
-    return torch.where(flipped, -1, 1) * (mean + beyond), variance
+    return sign * (mean + beyond), variance
 
 
 def _log_mass(a: Tensor, b: Tensor) -> Tensor:
     """Of a standard normal between a and b."""
-    flipped = a + b < 0
-    a, b = torch.where(flipped, -b, a), torch.where(flipped, -a, b)
+    a, b, _ = _mirrored(a, b)
     beyond_a, beyond_b = (torch.special.log_ndtr(-x) for x in (a, b.maximum(a + 1e-4)))
     return beyond_a + (-(beyond_b - beyond_a).expm1()).log()
+
+
+def _mirrored(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each interval or its mirror image, whichever lies more above zero; and −1 for an image."""
+    flipped = a + b < 0
+    return torch.where(flipped, -b, a), torch.where(flipped, -a, b), torch.where(flipped, -1, 1)

@@ -68,11 +68,11 @@ def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
     }
 
 
-def check_version(contents: Contents, source: str) -> None:
-    if contents["version"] > VERSION:
+def check_version(contents: Contents, source: str, newest: int = VERSION) -> None:
+    if contents["version"] > newest:
         raise ValueError(
             f"{source} has format {contents['version']}, from a newer release; this one reads up "
-            f"to {VERSION}. Upgrade gpytorch_degp."
+            f"to {newest}. Upgrade gpytorch_degp."
         )
 
 
