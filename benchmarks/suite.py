@@ -57,11 +57,13 @@ def problem(name: str, seed: int, folder: Path) -> list[Tensor]:
     return [*FUNCTIONS[name].sample(POINTS[name], seed), *FUNCTIONS[name].sample(500, 99)[:2]]
 
 
-def measure(name: str, seed: int, folder: Path, without: str | None = None) -> list[float]:
+def measure(
+    name: str, seed: int, folder: Path, device: str, without: str | None = None
+) -> list[float]:
     """RMSE over the test values' spread, coverage, and CPU seconds."""
     options = {without: None} if without in WARPS else {}
     search = {"consider": set(TERMS) - {without}} if without in TERMS else {}
-    X, y, G, X_test, y_test = problem(name, seed, folder)
+    X, y, G, X_test, y_test = (part.to(device) for part in problem(name, seed, folder))
     model, start = DerivativeGP(X, y, grad=G, **options), time.process_time()
     with warnings.catch_warnings(action="ignore"):
         fit(model, progress=False, **search)
@@ -94,16 +96,17 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="holds the real data")
     parser.add_argument("--json", action="store_true", help="print this version's figures alone")
     parser.add_argument("--ingredients", action="store_true", help="also leave out each in turn")
+    parser.add_argument("--device", default="cpu", help="release 0.1 always runs on the CPU")
     arguments = parser.parse_args()
-    folder = arguments.folder.resolve()
+    folder, device = arguments.folder.resolve(), arguments.device
     torch.set_num_threads(1)
-    found = [[measure(name, seed, folder) for seed in SEEDS] for name in NAMES]
+    found = [[measure(name, seed, folder, device) for seed in SEEDS] for name in NAMES]
     if arguments.json:
         return print(json.dumps(found))
     released = in_release(RELEASE, "benchmarks.suite", str(folder), "--json")
     compare(np.array(found), np.array(released))
     for left_out in [*WARPS, *TERMS[:-1]] * arguments.ingredients:  # no problem here is a bowl
-        without = [measure(name, SEEDS[0], folder, left_out)[0] for name in NAMES]
+        without = [measure(name, SEEDS[0], folder, device, left_out)[0] for name in NAMES]
         gains = np.array(without) / np.array(found)[:, 0, 0]
         most = ", ".join(f"{NAMES[i]} {gains[i]:.3g}" for i in gains.argsort()[:-4:-1])
         print(f"| {left_out} | {mean_gain(gains):.2f} | {most} |", flush=True)

@@ -11,13 +11,17 @@ from gpytorch.kernels import LinearKernel, MaternKernel, PeriodicKernel, ScaleKe
 
 from gpytorch_degp import (
     Directional,
+    MultiOutputGP,
     Partial,
     Trend,
     check_gradients,
+    export,
     hessian,
-    laplacian,
     leave_one_out,
+    load,
     observe,
+    plots,
+    save,
 )
 from gpytorch_degp.acquisition import (
     most_uncertain_direction,
@@ -25,8 +29,18 @@ from gpytorch_degp.acquisition import (
     qDerivativeVarianceReduction,
 )
 
-from .handover.models import made, points_for
-from .helpers import KINDS, build, close, moments, quiet_fit, sample, smooth, well_conditioned
+from .handover.models import MODELS, made, points_for
+from .helpers import (
+    KINDS,
+    build,
+    close,
+    moments,
+    quiet_fit,
+    sample,
+    smooth,
+    uniform,
+    well_conditioned,
+)
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -104,16 +118,45 @@ def test_acquisition(device):
             assert torch.autograd.grad(value.sum(), candidates)[0].isfinite().all()
 
 
+def everything(model, X):
+    """Each result that a model gives, without any random draws."""
+    operators = [Partial(), Partial(0) - 2 * Partial(1)]
+    (loss := model.loss()).backward()
+    posterior = model.posterior(X := X.clone().requires_grad_(), None, True, None, operators)
+    found = [loss, posterior.mean, posterior.distribution.covariance_matrix]
+    found += torch.autograd.grad(posterior.variance.sum(), X)
+    found += [p.grad for p in model.parameters() if p.grad is not None]
+    updated = model.condition_on_observations(X[:1].detach(), posterior.mean[:1, 0].detach() + 0.1)
+    return [*found, moments(updated, X[1:]), leave_one_out(model).mean]
+
+
 @DEVICES
-def test_sums_bounds_levels_and_symmetry(device):
-    models = [made(name).to(device) for name in ("knowing", "symmetric")]
-    points = [points_for(made(name)).to(device) for name in ("knowing", "symmetric")]
-    operators = [Partial(), laplacian(2) - 2 * Partial(0)]
+@pytest.mark.parametrize("name", MODELS)
+def test_every_kind_of_model(device, name):
+    model, X = made(name), points_for(made(name))
+    expected = everything(made(name), X)
+    model, X = model.to(device), X.to(device)
     with elsewhere(device):
-        for model, X in zip(models, points, strict=True):
-            model.loss().backward()
-            assert moments(model, X, operators).isfinite().all()
+        found = everything(model, X)
+        with contextlib.suppress(NotImplementedError):  # some kernels have no known spectrum
             assert draw_matheron_paths(model, torch.Size([2]))(X).isfinite().all()
+    for actual, wanted in zip(found, expected, strict=True):
+        assert actual.device.type == device
+        close(actual.cpu(), wanted, atol=1e-4 * float(wanted.detach().abs().max()) + 1e-7, rtol=0)
+
+
+@needs_cuda
+def test_handing_over_from_a_gpu(tmp_path):
+    X, y, G = (part.cuda() for part in sample(10, 2))
+    model = MultiOutputGP(X, torch.stack([y, -y], -1), grad=torch.stack([G, -G], -2))
+    quiet_fit(model)
+    test = uniform(5, 2, seed=1)
+    expected = model.predict(test.numpy())
+    close(export(model)(test.cuda()).cpu(), expected, atol=1e-4)
+    close(torch.from_numpy(model[0].predict(test[0].numpy())), expected[:1, 0], atol=1e-4)
+    save(model, tmp_path / "model")
+    close(torch.from_numpy(load(tmp_path / "model").predict(test)), expected, atol=1e-4)
+    plots.plot_slice(model[0]), plots.plot_leave_one_out(model[0])
 
 
 @needs_cuda
