@@ -1,5 +1,6 @@
 """The files of real data. The docs say where to get them."""
 
+from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,14 @@ def load(folder: Path, name: str, output: int | None) -> list[Tensor]:
     return [torch.from_numpy(a) for a in (file["x"], file["y"][pick], file["grad"][pick])]
 
 
-def split(data: list[Tensor], n: int, seed: int) -> list[Tensor]:
-    """Points, values and gradients of n random rows; and points and values of 200 others."""
+def airfoils() -> list[Tensor]:
+    """The drag of the 42,039 airfoils that the `smt` package ships, with 16 adjoint slopes each."""
+    folder = files("smt") / "examples/airfoil_parameters"
+    runs, G = (np.loadtxt(folder / name, delimiter=";") for name in ("cd_x_y.csv", "cd_dy.csv"))
+    return [torch.from_numpy(a) for a in (runs[:, :-1], runs[:, -1], G)]
+
+
+def split(data: list[Tensor], n: int, seed: int, tested: int = 200) -> list[Tensor]:
+    """Points, values and gradients of n random rows; and points and values of some others."""
     order = np.random.default_rng(seed).permutation(len(data[0]))
-    return [*(part[order[:n]] for part in data), *(part[order[-200:]] for part in data[:2])]
+    return [*(part[order[:n]] for part in data), *(part[order[-tested:]] for part in data[:2])]

@@ -2,7 +2,6 @@
 
 import argparse
 from functools import partial
-from importlib.resources import files
 from itertools import product
 from pathlib import Path
 
@@ -23,7 +22,7 @@ from gpytorch_degp import (
     gradient,
 )
 
-from .data_files import load, split
+from .data_files import airfoils, load, split
 from .functions import errors
 from .measuring import seconds
 from .speed import step_of
@@ -102,10 +101,8 @@ def gradient_checks(folder: Path) -> None:
     for output, name in enumerate(["lift", "drag"]):
         X, y, G = split(load(folder, "naca0012", output), 40, 0)[:3]
         print(f"40 NACA rows, {name}: {check_gradients(DerivativeGP(X, y, grad=G))}", flush=True)
-    airfoils = files("smt") / "examples/airfoil_parameters"
-    rows = np.random.default_rng(0).permutation(42039)[:120]
-    runs, G = (np.loadtxt(airfoils / n, delimiter=";")[rows] for n in ("cd_x_y.csv", "cd_dy.csv"))
-    print(f"120 SMT airfoils: {check_gradients(DerivativeGP(runs[:, :-1], runs[:, -1], grad=G))}")
+    X, y, G = split(airfoils(), 120, 0)[:3]
+    print(f"120 SMT airfoils: {check_gradients(DerivativeGP(X, y, grad=G))}")
 
 
 PARTS = {

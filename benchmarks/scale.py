@@ -1,51 +1,101 @@
-"""Time, memory and error past the dense matrix: many points, and many inputs."""
+"""Error, time and memory past the dense matrix: many points, and many inputs."""
 
 import argparse
 import time
 import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from gpytorch_degp import DerivativeGP, fit
+from gpytorch_degp import DerivativeGP, MultiSubmodel, fit
 
-from .functions import FUNCTIONS, Function
+from .data_files import airfoils, split
+from .functions import FUNCTIONS, Function, errors
 from .measuring import in_new_process, peak_bytes
+from .speed import lapack_seconds
 
-WIDE = Function(
-    lambda x: (x.mean(-1) * x.shape[-1] ** 0.5).sin() + x[..., 0] * x[..., 1], [(-1, 1)] * 5000
-)
+TESTED = 2000
+VARIANCES = {"iterative": 2}  # each costs that solver as much as all the means
+
+
+def waves(x: Tensor) -> Tensor:
+    a, b, c = x.unbind(-1)
+    return (40 * a + 9 * b * c).sin() * (30 * b).cos() + (50 * c * a + 20 * b).sin()
+
+
+def creases(x: Tensor) -> Tensor:
+    a, b, c = x.unbind(-1)
+    return ((7 * a + 3 * b * c).sin() + (6 * b).cos() * c).abs() + (20 * (c - a * b)).tanh()
+
+
+def ridge(x: Tensor) -> Tensor:
+    return (x.mean(-1) * x.shape[-1] ** 0.5).sin() + x[..., 0] * x[..., 1]
+
+
+PROBLEMS = FUNCTIONS | {
+    "waves": Function(waves, [(0, 1)] * 3),
+    "creases": Function(creases, [(0, 1)] * 3),
+    "ridge-200": Function(ridge, [(-1, 1)] * 200),
+    "ridge-5000": Function(ridge, [(-1, 1)] * 5000),
+}
+RUNS = {  # the problem, the number of points, and the solver
+    "airfoils": [("airfoils", 42_039 - TESTED, "vecchia")],
+    "million": [("waves", n, "vecchia") for n in (25_000, 250_000)],
+    "wide": [("ridge-5000", 20, "cholesky"), ("ridge-200", 5000, "vecchia")],
+    "solvers": [
+        (name, few if solver == "cholesky" else many, solver)
+        for name, few, many in (("Morris", 100, 1500), ("creases", 500, 5000))
+        for solver in ("cholesky", "groups", "iterative", "vecchia")
+    ],
+}
+
+
+def data_for(name: str, n: int) -> list[Tensor]:
+    if name == "airfoils":
+        return split(airfoils(), n, 0, TESTED)
+    return [*PROBLEMS[name].sample(n, 1000), *PROBLEMS[name].sample(TESTED, 99)[:2]]
+
+
+def model_for(solver: str, X: Tensor, y: Tensor, G: Tensor) -> DerivativeGP | MultiSubmodel:
+    if solver == "groups":  # of about 500 derivatives each
+        return MultiSubmodel(DerivativeGP(X, y, grad=G), G.numel() // 500)
+    return DerivativeGP(X, y, grad=G, solver=solver)
+
+
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
 
 
 def run(name: str, n: int, solver: str, device: str) -> str:
-    function = WIDE if name == "wide" else FUNCTIONS[name]
-    X, y, G = function.sample(n, 1000, device)
-    X_test, y_test, _ = function.sample(200 if name == "wide" else 2000, 99, device)
-    clock = [time.perf_counter()]
+    *train, X, y = (part.to(device) for part in data_for(name, n))
+    few = VARIANCES.get(solver, TESTED)
     with warnings.catch_warnings(record=True) as caught:
-        model = DerivativeGP(X, y, grad=G, solver=solver)
-        fit(model, progress=False)
-        clock.append(time.perf_counter())
-        error = float((model.posterior(X_test).mean[:, 0] - y_test).square().mean().sqrt())
-        clock.append(time.perf_counter())
-        assert model.posterior(X_test[:2]).variance.min() > 0
-        clock.append(time.perf_counter())
-    seconds = " | ".join(f"{step:.1f}" for step in torch.tensor(clock, dtype=X.dtype).diff())
-    residual = "exact" if model.residual is None else f"{model.residual:.0e}"
+        model, building = timed(partial(model_for, solver, *train))
+        fitting = timed(partial(fit, model, progress=False))[1]
+        (rmse, coverage), predicting = timed(partial(errors, model, X[:few], y[:few]))
+        if few < TESTED:
+            rmse, coverage = (model.posterior(X).mean[:, 0] - y).square().mean().sqrt(), torch.nan
     return (
-        f"| {n} | {function.dim} | {solver} | {seconds} | {peak_bytes(device) / 2**30:.2f} "
-        f"| {error / (y_test.max() - y_test.min()):.1e} | {residual} | {len(caught)} |"
+        f"| {name} | {n} | {solver} | {rmse / y.std():.2g} | {coverage:.0%} "
+        f"| {building + fitting:.1f} | {1e3 * predicting / few:.2f} "
+        f"| {peak_bytes(device) / 2**30:.2f} | {model.described()} | {len(caught)} |"
     )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="*", type=int, default=[500, 1500, 5000])
+    parser.add_argument("parts", nargs="*", default=list(RUNS))
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
+    print(f"LAPACK's potrf + potri on 2,100 rows takes {lapack_seconds(2100):.3f} s.")
     print(
-        "| n | d | Solver | Fit, s | Means, s | 2 variances, s | Peak GiB | NRMSE | Residual "
-        "| Warnings |"
+        "| Problem | n | Solver | RMSE/std | Coverage | Building and fit, s "
+        "| Mean and variance, ms | Peak GiB | Structure | Warnings |"
     )
-    problems = [("wide", 20, "cholesky"), ("Morris", 200, "cholesky")]
-    for problem in problems + [("Morris", n, "iterative") for n in arguments.sizes]:
-        print(in_new_process(run, *problem, arguments.device), flush=True)
+    for part in arguments.parts:
+        for each in RUNS[part]:
+            print(in_new_process(run, *each, arguments.device), flush=True)

@@ -145,6 +145,11 @@ class Dataset:
         )
         return torch.where(is_value, rows, first[self.point])
 
+    @cached_property
+    def rows_by_point(self) -> Tensor:
+        """The numbers of each point's rows, `(P, most)`, padded with −1."""
+        return pad_by(*self.point.sort(stable=True))
+
     def lower_rows(self, slots: tuple[int, ...]) -> Tensor:
         """For each row, the number of the one at its point along just its rays `slots`, or −1."""
         if slots not in (known := self.__dict__.setdefault("_lower_rows", {})):

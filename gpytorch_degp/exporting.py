@@ -7,6 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from .models.base import DerivativeModel
 from .models.multi_output import MultiOutputGP, outputs_of
+from .models.nearby import Nearby
 from .rows import Rows
 
 
@@ -41,6 +42,10 @@ def export(model: DerivativeModel | MultiOutputGP) -> FrozenMean:
     models = outputs_of(model)
     with torch.no_grad():  # new ones, as updates since the last would be traced solve by solve
         predictors = [each.new_predictor(each.calibrated_prior()) for each in models]
+    if any(isinstance(each.root, Nearby) for each in predictors):
+        raise ValueError(
+            'solver="vecchia" cannot be exported, as torch has no search tree. Use save.'
+        )
 
     def mean(X: Tensor) -> Tensor:
         means = [each.unit * each.mean(Rows(X)) + each.offset for each in predictors]

@@ -109,10 +109,11 @@ class Rows:
             yield replace(self, slots=tuple(first)), replace(self, slots=tuple(second))
 
     def combined(self, weights: Tensor) -> "Rows":
-        """For first-order rows: at each point, Σ weight × operator as a single operator."""
-        ((ray, idle),), table = self.slots, self.unflatten(weights)
-        ray = (table @ ray[0])[:, None] if len(ray) == 1 else table[:, None] @ ray
-        return Rows(self.X, (Slot(ray, None if idle is None else (table * idle).sum(-1, True)),))
+        """For first-order rows: c sums by `weights`, `(..., n, c, k)`, each as one operator."""
+        ((ray, idle),) = self.slots
+        ray = weights @ (ray[0] if ray.shape[:-2] == (1,) else ray)
+        idle = None if idle is None else (weights * idle[..., None, :]).sum(-1)
+        return Rows(self.X, (Slot(ray, idle),), weights.shape[-2])
 
     @property
     def batch_shape(self) -> torch.Size:

@@ -8,7 +8,6 @@ from torch import Tensor
 from .calculus import elementwise_derivatives
 from .dataset import find_rows
 from .models.base import DerivativeModel
-from .models.groups import twin_points
 from .models.multi_output import for_each_output
 
 Z_95 = 1.959964
@@ -57,17 +56,18 @@ def leave_one_out(model: DerivativeModel) -> LeaveOneOut:
 
     For a point's rows b and Z = K⁻¹, the errors are Z_bb⁻¹(Zy)_b, with covariance Z_bb⁻¹. Near
     repeats of a point are left out with it, and values that `fit` set aside are not predicted.
-    `MultiSubmodel` predicts each point by its own submodel, and `solver="iterative"` validates
-    the subset that gives its hyperparameters. Bounds play no part. A `MultiOutputGP` gets a list.
+    `MultiSubmodel` predicts each point by its own submodel, and `solver="vecchia"` by its
+    neighbours. `solver="iterative"` validates the subset that gives its hyperparameters. Bounds
+    play no part. A `MultiOutputGP` gets a list.
     """
     if model.batch_shape:
         raise NotImplementedError("A model with batches of new data cannot be validated.")
-    prior, inference = model.calibrated_prior(), model.inference.training
+    prior, inference = model.calibrated_prior(), model.inference.validation
     data, scaling = inference.data, prior.scaling
     rows = (data.orders == 0).nonzero()[:, 0]
     if len(rows) == 0 or len(data.points) < 2:
         raise ValueError("Leave-one-out needs values, and data at two or more points.")
-    held_out = inference.held_out(prior, twin_points(data, scaling.span)[data.point])
+    held_out = inference.held_out(prior, inference.folds(scaling.span))
     latent = prior.latent(data)[0][rows] - held_out.errors[rows]
     mean, slope = elementwise_derivatives(prior.restored, latent, 1)
     X, observed = model.train_inputs[0], model.train_targets

@@ -8,7 +8,6 @@ from ..calculus import elementwise_derivatives
 from ..models.prior import Prior
 from ..rows import Rows
 from ..validation import Z_95
-from .design import probes
 from .score import Candidate
 
 MAX_RIVALS = 4  # each costs a factorisation
@@ -28,7 +27,7 @@ def _disagreement(best: Candidate, rivals: list[Candidate]) -> float:
     """The mean squared distance of the rivals' predictions from `best`'s, in its variances."""
     if not rivals:
         return 0.0
-    rows = Rows(probes(best.view.data.points))
+    rows = Rows(best.view.inference.probes)
 
     def predicted(candidate: Candidate) -> tuple[Tensor, Tensor]:
         def moments(prior: Prior) -> tuple[Tensor, Tensor]:

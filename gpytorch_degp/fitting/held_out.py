@@ -12,7 +12,6 @@ from ..models.noise import ROUNDING
 from ..models.prior import Prior
 from ..rows import Rows
 from ..solvers.solver import HeldOut
-from .design import probes
 from .problem import Fit, Problem
 
 
@@ -52,7 +51,7 @@ def _overshoot(prior: Prior, inference: Inference) -> Tensor:
 
     An exponential turns a modest latent error into a spike, where there may be no point to show it.
     """
-    predictor, rows = inference.predictor(prior), Rows(probes(inference.data.points))
+    predictor, rows = inference.predictor(prior), Rows(inference.probes)
     centre = predictor.in_pieces(predictor.mean, rows)
     reach = predictor.in_pieces(predictor.variance, rows).sqrt()
     slope = elementwise_derivatives(prior.restored, centre, 1)[1]

@@ -14,7 +14,6 @@ from tqdm import tqdm
 
 from ..dataset import Dataset
 from ..models.base import DerivativeModel
-from ..models.groups import twin_points
 from ..models.inference import Inference
 from ..models.prior import Prior
 from ..models.structure import Structure
@@ -81,7 +80,7 @@ class Problem:
 
     def __post_init__(self) -> None:
         self.given = self.model.inference_on_all().training
-        self.folds = twin_points(self.data, self.model.scaling.span)[self.data.point]
+        self.folds = self.given.folds(self.model.scaling.span)
         self.lengths = self.data.ray_lengths(self.model.scaling.span)
         self._caller = _Caller(self.model)
         named = [*self.model.named_parameters(), *self.model.named_buffers()]

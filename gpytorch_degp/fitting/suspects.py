@@ -9,12 +9,11 @@ from scipy.special import fdtrc
 from torch import Tensor
 
 from ..dataset import Dataset
-from ..models.predictors import Exact
+from ..models.inference import Inference
 from ..models.prior import Prior
 from ..models.trust import Outlier, Source, Trust
 from ..operators import SUMS
 from ..solvers.solver import HeldOut
-from ..solvers.span import is_wide
 from .problem import Fit, Problem
 from .score import DROWNING, Candidate
 from .starts import LOUD, QUIET, noise_levels, with_noise
@@ -46,7 +45,7 @@ def suspected(problem: Problem, fit: Fit) -> Iterator[Trust]:
     fit, trust = _with_slack(problem, fit), fit.structure.trust
     data = problem.view(trust).data
     yield from rescaled_orders(problem, fit, trust)
-    if is_wide(data):  # the span solver needs every row
+    if problem.view(trust).inference.is_wide:  # the span solver needs every row
         return
     if outliers := _outliers(problem, fit):
         yield replace(trust, outliers=(*trust.outliers, *outliers))
@@ -147,8 +146,7 @@ def _against_values(problem: Problem, fit: Fit, trust: Trust) -> tuple[Tensor, T
         return None
 
     def compared(prior: Prior) -> tuple[Tensor, Tensor]:
-        values, given = view.inference.select(is_value), prior.latent(data)[0]
-        predictor = Exact(prior, values.solver(prior.system(values.data)))
+        predictor, given = Inference(data).select(is_value).predictor(prior), prior.latent(data)[0]
         predicted = [predictor.in_pieces(predictor.mean, block) for block in data.blocks]
         return given, given - torch.cat(predicted)
 

@@ -18,7 +18,6 @@ from ..models.scaling import Scaling, value_moments
 from ..models.structure import Structure
 from ..models.trust import Trust
 from ..operators import SUMS
-from ..solvers.span import is_wide
 from .slopes import spanning_axes
 
 BITS = 32  # far below the nugget, and far above what a change of units disturbs
@@ -64,7 +63,7 @@ class View:
         self.sizes = self.size[data.orders] * data.ray_lengths(scaling.span)
         self.contradicted = _orders(repeat_scatter(data, scaling.span, self.size) > 0)
         self.laws = (data.orders == SUMS) & (data.values.abs() <= ROUNDING * self.sizes)
-        self.informative = _informative(data, self.sizes) & ~self.laws
+        self.informative = _informative(data, self.sizes, trusted.is_wide) & ~self.laws
         self.mostly_laws = data.has_sums and int((data.orders != SUMS).sum()) <= data.dim + 2
         if self.mostly_laws:
             self.informative = self.informative | self.laws
@@ -151,7 +150,7 @@ class View:
         return self.y_std * (data.ray_lengths(scaling.span) if scaling.scales_inputs else 1)
 
 
-def _informative(data: Dataset, sizes: Tensor) -> Tensor:
+def _informative(data: Dataset, sizes: Tensor, wide: bool) -> Tensor:
     """Whether each row says anything about the scale of f, `(N,)`.
 
     Derivatives that are zero and values that are all equal do not. A flat function matches them
@@ -160,7 +159,7 @@ def _informative(data: Dataset, sizes: Tensor) -> Tensor:
     is_value, stated = data.orders == 0, data.variances > 0
     varying = data.values.abs() > ROUNDING * sizes
     varying[is_value] = len(data.values[is_value].unique()) > 1
-    if is_wide(data) and varying.any():  # the span solver needs every row
+    if wide and varying.any():  # the span solver needs every row
         return torch.ones_like(varying)
     return varying | stated
 

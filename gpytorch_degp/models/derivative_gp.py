@@ -1,6 +1,7 @@
 """One Gaussian process for any mix of values and derivatives."""
 
 from collections.abc import Callable, Iterable, Sequence
+from numbers import Integral
 from typing import Any, Literal, Self
 
 import torch
@@ -19,11 +20,11 @@ from ..kernels.warps import AsinhWarp, KumaraswamyWarp
 from ..labels import Names, labels_of
 from ..observations import Bounded, Observed, Table, copied
 from ..rows import Rows
-from ..solvers.span import is_wide
+from ..solvers.ranks import check_distributed
 from ..sums import sums_for
 from .columns import Roles, as_list
 from .hyperpriors import typical_lengthscale
-from .inference import Inference, Iterated
+from .inference import SUBSET_ROWS, Inference, Iterated
 from .near_repeats import near_repeat_scatter
 from .noise import Noise, repeat_scatter
 from .outputs import OutputWarp, check_logarithm, logarithm_of
@@ -31,8 +32,7 @@ from .prior import OptionalWarp
 from .scaling import Scaling, check_same_order, ranges_for
 from .structure import RELEASE_0_1, Record, Structure
 from .updatable import UpdatableModel
-
-SUBSET_ROWS = 3200  # from which the iterative solver takes its hyperparameters
+from .vecchia import Vecchia
 
 
 class DerivativeGP(UpdatableModel):
@@ -66,11 +66,17 @@ class DerivativeGP(UpdatableModel):
         normalize: `True` scales inputs to the unit cube and standardises outputs, with the chain
             rule. `"outputs"` leaves the inputs raw, and `False` both.
         solver: `"cholesky"` is exact. `"iterative"` never forms the matrix, and takes its
-            hyperparameters from a subset of the points.
+            hyperparameters from a subset of the points. `"vecchia"` predicts each point from its
+            nearest neighbours, at a cost that is linear in the rows.
+        neighbours: For `"vecchia"`, how many. By default 30, or as many as hold 120 to 1,000 rows.
+        distributed: For `"vecchia"`, whether the processes of `torch.distributed` share the work.
+            All of them must then make the same calls, with the same data.
     """
 
     roles = Roles()
     bounds: Sequence[Table] = ()
+    neighbours: int | None = None
+    distributed = False
 
     @torch.inference_mode(False)  # parameters made in that mode could never be trained
     def __init__(
@@ -91,14 +97,19 @@ class DerivativeGP(UpdatableModel):
         warp: Literal["auto", "asinh", "kumaraswamy"] | None = "auto",
         output_warp: Literal["auto", "log"] | None = "auto",
         normalize: bool | Literal["outputs"] = True,
-        solver: Literal["cholesky", "iterative"] = "cholesky",
+        solver: Literal["cholesky", "iterative", "vecchia"] = "cholesky",
+        neighbours: int | None = None,
+        distributed: bool = False,
     ) -> None:
         super().__init__()
         _check_choice("noise", noise, ["auto", "exact"])
         _check_choice("warp", warp, ["auto", None, "asinh", "kumaraswamy"])
         _check_choice("output_warp", output_warp, ["auto", None, "log"])
         _check_choice("normalize", normalize, [True, "outputs", False])
-        _check_choice("solver", solver, ["cholesky", "iterative"])
+        _check_choice("solver", solver, ["cholesky", "iterative", "vecchia"])
+        _check_vecchia_options(solver, neighbours, distributed)
+        self.solver, self.distributed = solver, distributed
+        self.neighbours = neighbours and int(neighbours)
         given = {"train_Y": train_Y, "train_Yvar": train_Yvar}
         given |= {"grad": grad, "grad_var": grad_var, "hess": hess}
         device, labels = common_device({"train_X": train_X, **given}), labels_of(train_X)
@@ -112,10 +123,10 @@ class DerivativeGP(UpdatableModel):
                 f"The data has batch dimensions: train_X is {tuple(X.shape)} and train_Y is "
                 f"{tuple(tables[0].values.shape)}; expected (n, d) and (n,) or (n, 1)."
             )
-        self._set_data(copied(tables, device), solver)
+        self.bounds = copied(bounds, device)
+        self._set_data(copied(tables, device))
         if output_warp == "log":
             check_logarithm(self.data, whole=True)
-        self.bounds = copied(bounds, device)
         self._add_modules(covar_module, mean_module, noise, warp, output_warp, normalize)
 
     @classmethod
@@ -126,13 +137,16 @@ class DerivativeGP(UpdatableModel):
         columns: Names,
         roles: Roles,
         solver: str,
+        neighbours: int | None,
+        distributed: bool,
         **options: Any,
     ) -> Self:
         """For data that has been checked before, as a stored model's has."""
         model = cls.__new__(cls)
         UpdatableModel.__init__(model)
-        model._set_data(tables, solver)
         model.bounds, model.columns, model.roles = bounds, columns, roles
+        model.solver, model.neighbours, model.distributed = solver, neighbours, distributed
+        model._set_data(tables)
         model._add_modules(**options)
         return model
 
@@ -156,7 +170,8 @@ class DerivativeGP(UpdatableModel):
             self.discrete = None
             self._add_structure()
             self.record.set_extra_state(RELEASE_0_1)
-            self.likelihood.follows_kernel = is_wide(self.data)
+            self._set_inference()
+            self.likelihood.follows_kernel = self._inference.is_wide
             self.scaling.scales_outputs = bool(self.scaling.y_mean != 0 or self.scaling.y_std != 1)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -173,9 +188,7 @@ class DerivativeGP(UpdatableModel):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def inference_on_all(self) -> Inference:
-        if self.solver == "iterative":
-            return Iterated(self.data, Inference(self._loss_data))
-        return Inference(self.data)
+        return self._inference
 
     @property
     def train_inputs(self) -> tuple[Tensor]:
@@ -203,13 +216,14 @@ class DerivativeGP(UpdatableModel):
         self._check_tables([*tables, *bounds])
         model, trust, device = self.clone().eval(), self.record.structure.trust, self.train_X.device
         model.bounds = [*self.bounds, *copied(bounds, device)]
+        model._check_solver()
         trusted = [trust.applied(table) for table in tables] if measured and trust else tables
         if self._fantasies or any(table.batch_shape for table in tables):
             model._fantasies += trusted
             return model, trusted
         tables = copied(tables, device)
         values = self._tables[0].followed_by(tables[0])
-        model._set_data([values, *self._tables[1:], *tables[1:]], self.solver)
+        model._set_data([values, *self._tables[1:], *tables[1:]])
         if self.scaling.logarithmic:
             check_logarithm(model.data, whole=False)
         noise, data = model.likelihood, model.inference.data
@@ -231,12 +245,28 @@ class DerivativeGP(UpdatableModel):
         self._check_order(order, moved)
 
     def _shared(self) -> list[object]:
-        return [self.data, self._loss_data, *self._tables, *self._fantasies, *self.bounds]
+        return [self.data, self._inference, *self._tables, *self._fantasies, *self.bounds]
 
-    def _set_data(self, tables: list[Table], solver: str) -> None:
-        self._tables, self.data, self.solver = tables, Dataset.from_tables(tables), solver
+    def _set_data(self, tables: list[Table]) -> None:
+        self._check_solver()
+        self._tables, self.data = tables, Dataset.from_tables(tables)
         self._fantasies: list[Table] = []
-        self._loss_data = self.data.subset(SUBSET_ROWS) if self.solver == "iterative" else self.data
+        self._set_inference()
+
+    def _set_inference(self) -> None:
+        self._inference = Inference(data := self.data)
+        if self.solver == "iterative":
+            self._inference = Iterated(data, Inference(data.subset(SUBSET_ROWS)))
+        elif self.solver == "vecchia" and len(data):
+            self._inference = Vecchia.on(data, self.neighbours, self.distributed)
+
+    def _check_solver(self) -> None:
+        if self.solver == "vecchia" and (self.bounds or self.roles.fidelity is not None):
+            name = "Bounded" if self.bounds else "fidelity_dim"
+            raise ValueError(
+                f'solver="vecchia" cannot take {name}, whose effect reaches past any neighbours; '
+                'expected solver="cholesky".'
+            )
 
     def _observed_values(self) -> tuple[Tensor, Tensor]:
         batch, points, values = self.batch_shape, [], []
@@ -262,7 +292,9 @@ class DerivativeGP(UpdatableModel):
             raise ValueError(f"covar_module is {covar_module!r}; expected a GPyTorch Kernel.")
         self.scaling = Scaling(modelled, normalize, output_warp == "log", covar_module)
         self.discrete = self.roles.module(self.data.points, self.scaling)
-        self.likelihood = Noise(modelled, self.scaling.span, learned=noise == "auto")
+        self.likelihood = Noise(
+            modelled, self.scaling.span, noise == "auto", self._inference.is_wide
+        )
         self.covar_module = _default_kernel(self.scaling) if covar_module is None else covar_module
         self.has_default_kernel = covar_module is None
         with torch.device(self.train_X.device):
@@ -282,7 +314,7 @@ class DerivativeGP(UpdatableModel):
         corners = torch.cat([lower, lower + self.scaling.span / self.scaling.width])
         name = "kumaraswamy" if choice == "kumaraswamy" else "asinh"
         kind = KumaraswamyWarp if choice == "kumaraswamy" else AsinhWarp
-        automatic = choice == "auto" and self.has_default_kernel and not is_wide(self.data)
+        automatic = choice == "auto" and self.has_default_kernel and not self._inference.is_wide
         automatic &= len(self.roles.axes) < self.data.dim
         return OptionalWarp(kind(corners), name, choice == name, automatic)
 
@@ -324,7 +356,8 @@ class DerivativeGP(UpdatableModel):
             self._tables = copied(self._tables, device)
             self._fantasies = copied(self._fantasies, device)
             self.bounds = copied(self.bounds, device)
-            self.data, self._loss_data = self.data.to(device), self._loss_data.to(device)
+            self.data = self.data.to(device)
+            self._set_inference()
         return self
 
 
@@ -348,6 +381,14 @@ def _make_trainable(root: Module) -> None:
         for name, buffer in module.named_buffers(recurse=False):
             if buffer.is_inference():
                 setattr(module, name, buffer.clone())
+
+
+def _check_vecchia_options(solver: str, neighbours: Any, distributed: bool) -> None:
+    if solver != "vecchia" and (neighbours is not None or distributed):
+        raise ValueError(f'neighbours and distributed need solver="vecchia", and not {solver!r}.')
+    if neighbours is not None and not (isinstance(neighbours, Integral) and int(neighbours) > 1):
+        raise ValueError(f"neighbours is {neighbours!r}; expected a whole number, 2 or more.")
+    check_distributed(distributed)
 
 
 def _check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:

@@ -66,8 +66,8 @@ def twin_labels(points: NDArray) -> NDArray:
     return fcluster(tree, NEARLY_DUPLICATE * tree[:, 2].mean(), "distance")
 
 
-def twin_points(data: Dataset, span: Tensor) -> Tensor:
-    """`twin_labels` of the data's points, `(P,)`. Twins must also be close in value.
+def twin_places(data: Dataset, span: Tensor) -> Tensor:
+    """The data's points, with their values as one more input, since twins are close in both.
 
     Otherwise the crowded end of an input that spans decades would count as one point.
     """
@@ -75,8 +75,7 @@ def twin_points(data: Dataset, span: Tensor) -> Tensor:
     values, heights = data.values[is_value], torch.zeros_like(data.points[:, 0])
     if len(values) and values.max() > values.min():
         heights[data.point[is_value]] = (values - values.min()) / (values.max() - values.min())
-    places = torch.column_stack([(data.points - data.points[0]) / span, heights])
-    return data.point.new_tensor(twin_labels(places.cpu().numpy()))
+    return torch.column_stack([(data.points - data.points[0]) / span, heights])
 
 
 def _with_twins_together(points: NDArray, labels: NDArray) -> NDArray:

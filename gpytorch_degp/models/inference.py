@@ -14,7 +14,7 @@ from ..solvers.solver import Evidence, HeldOut, Solver, System
 from ..solvers.span import exact_solver, is_wide
 from ..solvers.submodels import Partition, Submodels
 from .ensemble import Ensemble
-from .groups import balanced_clusters
+from .groups import balanced_clusters, twin_labels, twin_places
 from .outputs import is_composable, logarithm_of
 from .predictors import Exact, Predictor
 from .prior import Prior
@@ -24,6 +24,8 @@ from .trust import Trust
 CHEAP_ROWS = 600  # up to here, a search can afford hundreds of exact losses
 # A scout's loss costs about as much as an exact one on `CHEAP_ROWS`.
 SCOUT_ROWS, SCOUT_POINTS, GROUP_ROWS = 3000, 300, 200
+SUBSET_ROWS = 3200  # up to here, exact training takes no longer than a minute or two
+PROBES = 200  # enough to meet a region that is a hundredth of the whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,8 +78,23 @@ class Inference:
 
     @property
     def training(self) -> "Inference":
-        """The part that gives the hyperparameters and validates them."""
+        """The part that gives the hyperparameters."""
         return self
+
+    @property
+    def validation(self) -> "Inference":
+        """The part whose points can each be left out."""
+        return self.training
+
+    def folds(self, span: Tensor) -> Tensor:
+        """A label for each row, shared by near repeats of a point, `(N,)`."""
+        labels = twin_labels(twin_places(self.data, span).cpu().numpy())
+        return self.data.point.new_tensor(labels)[self.data.point]
+
+    @property
+    def probes(self) -> Tensor:
+        """Repeatable points at which predictions are typical."""
+        return probes_among(self.data.points, PROBES)
 
     @property
     def informing(self) -> Dataset:
@@ -90,13 +107,18 @@ class Inference:
         return len(self.data) <= largest_batched(self.data.points.device)
 
     @property
+    def is_wide(self) -> bool:
+        """Whether it is only practical with gradients that are reduced to the points' span."""
+        return is_wide(self.data)
+
+    @property
     def takes_any_kernel(self) -> bool:
         """Whether it stays practical with a kernel that is not one function of a distance."""
-        return not is_wide(self.data)
+        return not self.is_wide
 
     def scout(self, scaling: Scaling) -> "Inference":
         """A cheap stand-in: a subset's values, and small groups of derivatives given them."""
-        if len(self.data) <= CHEAP_ROWS or is_wide(self.data):
+        if len(self.data) <= CHEAP_ROWS or self.is_wide:
             return self
         return _grouped_subset(self.data, scaling, distributed=False)
 
@@ -173,25 +195,30 @@ class Constrained(Inference):
 
 
 @dataclass(frozen=True, eq=False)
-class Iterated(Inference):
-    """Conjugate gradients, which give no determinant, so that a `subset` is used for training."""
+class Sampled(Inference):
+    """For a solver that gives no likelihood of all the data, so that a `subset` is trained on."""
 
     subset: Inference
-
-    def solver(self, system: System) -> Solver:
-        return Iterative(system)
 
     @property
     def training(self) -> Inference:
         return self.subset
 
-    @property
-    def takes_any_kernel(self) -> bool:
-        return self.subset.data is self.data
-
     def prepared(self, trust: Trust, logarithmic: bool, warped: bool) -> Self:
         how = trust, logarithmic, warped
         return replace(super().prepared(*how), subset=self.subset.prepared(*how))
+
+
+@dataclass(frozen=True, eq=False)
+class Iterated(Sampled):
+    """Conjugate gradients."""
+
+    def solver(self, system: System) -> Solver:
+        return Iterative(system)
+
+    @property
+    def takes_any_kernel(self) -> bool:
+        return self.subset.data is self.data
 
 
 @dataclass(frozen=True, eq=False)
@@ -244,3 +271,15 @@ def _grouped_subset(data: Dataset, scaling: Scaling, distributed: bool) -> Group
     count = min(len(data.points), 1 + int((data.orders > 0).sum()) // GROUP_ROWS)
     labels = balanced_clusters(scaling.unit_points(data.points).cpu().numpy(), count)
     return Grouped(data, data.point.new_tensor(labels), count, distributed, composite=True)
+
+
+def probes_among(points: Tensor, count: int) -> Tensor:
+    """Repeatable points between `points`, whose inputs are each distributed as theirs are."""
+    generator = torch.Generator().manual_seed(0)
+    ranks = torch.rand(
+        count, points.shape[-1], generator=generator, dtype=points.dtype, device="cpu"
+    )
+    ranks = ranks.to(points.device) * (len(points) - 1)
+    ordered = points.sort(0).values
+    below, above = (ordered.gather(0, index.long()) for index in (ranks.floor(), ranks.ceil()))
+    return below.lerp(above, ranks.frac())

@@ -10,6 +10,7 @@ from ..arrays import ArrayLike
 from ..kernels.radial import squared_distances
 from ..observations import Table
 from ..operators import Operator
+from ..solvers.ranks import check_distributed
 from ..solvers.submodels import Partition
 from .base import DerivativeModel
 from .derivative_gp import DerivativeGP
@@ -67,8 +68,7 @@ class MultiSubmodel(UpdatableModel):
         super().__init__()
         if not isinstance(model, DerivativeGP) or model.batch_shape or not len(model.data):
             raise ValueError("model must be a DerivativeGP that has data, and no batches of it.")
-        if distributed and not torch.distributed.is_initialized():
-            raise ValueError("distributed=True needs torch.distributed.init_process_group() first.")
+        check_distributed(distributed)
         self.model = model
         points, given = map(model.scaling.unit_points, (model.data.points, model.train_X))
         self._partition = Partition(model.data, *label_points(points, given, groups), distributed)

@@ -14,7 +14,6 @@ from ..kernels.covariance import Covariance
 from ..operators import SUMS
 from ..rows import Rows, Slot
 from ..solvers.solver import System
-from ..solvers.span import is_wide
 from ..sums import Sums
 from .scaling import Float64, value_moments
 
@@ -35,9 +34,9 @@ class Noise(Float64, _GaussianLikelihoodBase):
     active: Tensor
     size: Tensor
 
-    def __init__(self, data: Dataset, span: Tensor, learned: bool) -> None:
+    def __init__(self, data: Dataset, span: Tensor, learned: bool, wide: bool) -> None:
         super().__init__(noise_covar=None)
-        self.learned, self.follows_kernel = learned, is_wide(data)
+        self.learned, self.follows_kernel = learned, wide
         self.register_buffer("size", order_sizes(data, span))
         self.register_buffer("active", torch.zeros_like(self.size, dtype=torch.bool))
         self.log_level = torch.nn.Parameter(torch.full_like(self.size, math.log(0.1)))
@@ -126,9 +125,9 @@ class RowNoise:
     def is_isotropic(self, data: Dataset, warped: bool) -> bool:
         """Whether a point's slopes all have the same ratio of noise to signal.
 
-        Only fewer points than inputs can gain from that, so elsewhere it is not worked out.
+        Only systems with fewer points than inputs gain from that, so for others it is not checked.
         """
-        if len(data.points) >= data.dim:
+        if len(data.points) >= data.dim and not self.module.follows_kernel:
             return False
         stated = data.variances[data.orders > 0]
         if not self.module.active[..., 1].any():

@@ -13,6 +13,7 @@ from ..rows import Rows
 from ..solvers.cholesky import unwhiten, whiten
 from .base import DerivativeModel
 from .ensemble import Ensemble
+from .nearby import Nearby
 from .predictors import Conditioned, Exact, Predictor
 from .unwarped import Unwarped
 
@@ -94,7 +95,10 @@ class PosteriorPaths(SamplePath):
 def _draw(model: DerivativeModel, *, sample_shape: torch.Size, **_: Any) -> PosteriorPaths:
     if model.batch_shape:
         raise NotImplementedError("Pathwise samples do not support a batch of fantasy models.")
-    predictor = model.predictor()
+    if isinstance((predictor := model.predictor()).root, Nearby):
+        raise NotImplementedError(
+            'solver="vecchia" gives no pathwise samples. Use posterior(X).rsample().'
+        )
     if predictor.latent is not predictor.root and not model.bounds:
         predictor = model.new_predictor(predictor.prior)  # each update would differentiate the last
     return PosteriorPaths(predictor, torch.Size(sample_shape))

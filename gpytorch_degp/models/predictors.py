@@ -18,7 +18,9 @@ MAX_UPDATES = 50  # past this, a chain of updates costs more than a new factor
 class Predictor(ABC):
     """Subclasses give the mean, and the part of the prior covariance that the data explains.
 
-    In the user's units, a value is `offset` + `unit` × its own.
+    That part is taken from `unexplained`, which is the prior's `kernel` unless a subclass has
+    already allowed for some data in it. In the user's units, a value is `offset` + `unit` ×
+    its own.
     """
 
     batch_shape = torch.Size()
@@ -28,7 +30,7 @@ class Predictor(ABC):
 
     def __init__(self, prior: Prior, solver: Solver) -> None:
         self.prior, self.solver, self.data = prior, solver, solver.system.data
-        self.kernel = solver.system.covariance
+        self.kernel = self.unexplained = solver.system.covariance
         self.offset, self.unit = prior.scaling.y_mean, prior.scaling.y_std
 
     @property
@@ -52,12 +54,13 @@ class Predictor(ABC):
     def variance(self, rows: Rows) -> Tensor:
         """`(..., size)`; no smaller than the rounding error of the difference."""
         prior = self.kernel.diagonal(rows)
-        explained = sum(torch.linalg.vecdot(left, right) for left, right in self.explained(rows))
-        return torch.maximum(prior - explained, torch.finfo(prior.dtype).eps * prior.detach())
+        left = prior if self.unexplained is self.kernel else self.unexplained.diagonal(rows)
+        explained = sum(torch.linalg.vecdot(*pair) for pair in self.explained(rows))
+        return torch.maximum(left - explained, torch.finfo(prior.dtype).eps * prior.detach())
 
     def covariance(self, a: Rows, b: Rows, of_a: Factors, of_b: Factors) -> Tensor:
         """`(..., a.size, b.size)`, given what `explained` returns for each."""
-        matrix = self.kernel.matrix(a, b)
+        matrix = self.unexplained.matrix(a, b)
         for (left, _), (_, right) in zip(of_a, of_b, strict=True):
             matrix = matrix - torch.einsum("...ir,...jr->...ij", left, right)
         return matrix
@@ -78,12 +81,15 @@ class Predictor(ABC):
         value = self.kernel.diagonal(Rows(self.data.points)).max().sqrt()
         return float(torch.finfo(sizes.dtype).eps * value * (weights.abs() @ sizes).max())
 
+    def piece_rows(self, rows: Rows) -> int:
+        """How many of `rows` to work on at once."""
+        return piece_size(len(self.data) * rows.batch_shape.numel(), rows.X.device)
+
     def in_pieces(self, fn: Callable[[Rows], Tensor], rows: Rows) -> Tensor:
         """`fn`, which gives one number per row, with bounded working memory."""
         whole = rows if self.batch_shape else rows.unbatched()
-        size = piece_size(len(self.data) * whole.batch_shape.numel(), rows.X.device)
         result, start = rows.X.new_empty(0), 0
-        for piece in whole.split(size):
+        for piece in whole.split(self.root.piece_rows(whole)):
             part = fn(piece)
             # One array, filled in place: small results between freed pieces fragment the heap.
             result = result if start else part.new_empty(*part.shape[:-1], whole.size)
@@ -124,7 +130,9 @@ class Exact(Predictor):
         blocks = self.data.blocks
         weights = self.trend.solved_residual.split([block.size for block in blocks])
         return [
-            (block.combined(w), w.new_ones(block.shape[0])) if len(block.slots) == 1 else (block, w)
+            (block.combined(block.unflatten(w)[:, None]), w.new_ones(block.shape[0]))
+            if len(block.slots) == 1
+            else (block, w)
             for block, w in zip(blocks, weights, strict=True)
         ]
 
@@ -159,7 +167,7 @@ class Conditioned(Predictor):
         super().__init__(base.prior, base.solver)
         self.base, self.rows, self.updates_left = base, rows, base.updates_left - 1
         self.kernel, self.offset, self.unit = base.kernel, base.offset, base.unit
-        self.rounding, self.variances = base.rounding, noise
+        self.unexplained, self.rounding, self.variances = base.unexplained, base.rounding, noise
         self.batch_shape = torch.broadcast_shapes(
             base.batch_shape, rows.batch_shape, values.shape[:-1]
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..arrays import is_transformed
-from ..rows import Rows, piece_size
+from ..rows import Rows
 from .predictors import Predictor
 
 LATTICE = 2.0**-17  # of the range; the curvature that a straight line misses is about its square
@@ -27,7 +27,7 @@ def is_jittery(predictor: Predictor) -> bool:
 def smoothed(predictor: Predictor, rows: Rows, plain: Tensor) -> Tensor:
     """The `plain` mean of `rows`, `(..., n, k)`, without the jitter if they are a few values."""
     X = rows.X
-    few = 0 < X.shape[:-1].numel() <= piece_size(len(predictor.data), X.device)
+    few = 0 < X.shape[:-1].numel() <= predictor.root.piece_rows(Rows(X.flatten(0, -2)))
     if (
         rows.terms is not rows
         or rows.slots

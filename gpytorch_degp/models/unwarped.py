@@ -20,6 +20,9 @@ class Unwarped(Predictor):
     def __init__(self, latent: Predictor) -> None:
         super().__init__(latent.prior, latent.solver)
         self._latent, self.kernel = latent, _Modulated(latent.kernel, self)
+        self.unexplained = self.kernel
+        if latent.unexplained is not latent.kernel:
+            self.unexplained = _Modulated(latent.unexplained, self)
         self.offset, self.unit = torch.zeros_like(self.offset), torch.ones_like(self.unit)
 
     @property

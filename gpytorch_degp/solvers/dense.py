@@ -36,7 +36,7 @@ class Dense(Solver):
     def __init__(self, system: System) -> None:
         super().__init__(system)
         require_memory(
-            1.2 * len(system.data) ** 2, system.data, 'solver="iterative", a MultiSubmodel'
+            1.2 * len(system.data) ** 2, system.data, 'solver="vecchia", a MultiSubmodel'
         )
 
     def evidence(self, B: Tensor) -> Evidence:

@@ -97,7 +97,7 @@ class Iterative(Solver):
 def require_iterative_memory(data: Dataset) -> None:
     """For three tables over the pairs of points, and the preconditioner."""
     pairs = 3 * len(data.points) ** 2 * (data.max_order == 1)
-    require_memory(pairs + RANK * len(data), data, "a model for each region of the inputs")
+    require_memory(pairs + RANK * len(data), data, 'solver="vecchia"')
 
 
 class _LowRankInverse:

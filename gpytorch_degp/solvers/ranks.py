@@ -11,6 +11,11 @@ from torch.autograd.function import once_differentiable
 from .cholesky import INDEFINITE
 
 
+def check_distributed(is_distributed: bool) -> None:
+    if is_distributed and not distributed.is_initialized():
+        raise ValueError("distributed=True needs torch.distributed.init_process_group() first.")
+
+
 def own_share(groups: Tensor, is_distributed: bool) -> Tensor:
     """Whether this process holds each of `groups`."""
     if not is_distributed:

@@ -104,6 +104,10 @@ class Solver(ABC):
                 whole[cells[real]] = part[real]
         return result
 
+    def _detrended(self, vectors: Tensor) -> Tensor:
+        """r, less the trend that all the data gives."""
+        return vectors[0] - self._projected(vectors).least_squares()[1] @ vectors[1:]
+
     def _projected(self, vectors: Tensor) -> Evidence:
         """Without the determinant, and from the factor that solves share."""
         return Evidence(vectors.new_zeros(()), vectors @ self.solve(vectors).mT, 0)

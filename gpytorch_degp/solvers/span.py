@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..dataset import NO_RAY, Dataset
+from ..dataset import Dataset
 from ..kernels.covariance import RadialForm
 from ..kernels.radial import Radial, profile_derivatives, squared_distances
 from ..operators import Partial, gradient
@@ -29,52 +29,80 @@ from .solver import Evidence, HeldOut, Solver, System
 WIDE_ROWS = 3000  # past this, a search cannot afford the dense matrix
 
 
-class _Parts(NamedTuple):
+class Reduced(NamedTuple):
+    """Values and full gradients at n points, in a basis whose first n directions span the points.
+
+    Under a radial kernel, slopes at right angles to that span are independent of the values and of
+    each other, and share one n×n covariance. Any field may have batch dimensions.
+    """
+
     slopes: Tensor  # (n, d): ∂z/∂x, where z are the kernel's coordinates
     basis: Tensor  # (d, n): orthonormal, and spanning the differences between the points
     inside: tuple[Tensor, Tensor, Tensor]  # K, noise and diagonal of values and slopes in the span
     outside: Tensor  # (n, n): the factor for slopes along any one direction outside it
 
+    @staticmethod
+    def of(system: System, points: Tensor, noise: Tensor) -> "Reduced":
+        """For `points`, `(..., n, d)`, whose rows have the variances `noise`, `(..., n(d + 1))`."""
+        form = _radial_form(system, points)
+        assert form is not None
+        z = form.rows.X - form.rows.X.mean(-2, keepdim=True)
+        n, d = z.shape[-2:]
+        require_memory(8 * (n * (n + 1)) ** 2, system.data, "a MultiSubmodel")
+        slopes = form.rows.slots[0].ray[..., 0, :].expand_as(z)
+        basis = _basis(z)
+        rows = rows_for(z @ basis, [Partial(), *gradient(n)])
+        K = Radial("", form.profile, None).matrix(rows, rows)
+        noise = noise.unflatten(-1, (n, d + 1))
+        slope_noise = (noise[..., 1:] / slopes.square()).mean(-1, keepdim=True)
+        noise = torch.cat([noise[..., :1], slope_noise.expand(*z.shape[:-1], n)], -1).flatten(-2)
+        C = -profile_derivatives(form.profile, squared_distances(z, z), 1)[1]
+        outside = cholesky(C, slope_noise[..., 0], C.diagonal(dim1=-2, dim2=-1).clone())
+        return Reduced(slopes, basis, (K, noise, K.diagonal(dim1=-2, dim2=-1).clone()), outside)
+
+    def terms(self, B: Tensor) -> tuple[Tensor, Tensor]:
+        """log|K| and BK⁻¹Bᵀ, for B `(..., c, n(d + 1))`."""
+        (d, n), (inside, outside) = self.basis.shape[-2:], self.split(B)
+        logdet, gram = gaussian_terms(*self.inside, inside)
+        white = whiten(outside.flatten(-3, -2), self.outside).reshape(*B.shape[:-1], -1)
+        logdet = logdet + (d - n) * log_determinant(self.outside)
+        return logdet + self.slopes.square().log().sum((-2, -1)), gram + white @ white.mT
+
+    def solve(self, B: Tensor, L: Tensor) -> Tensor:
+        """BK⁻¹, given the factor L of `inside`."""
+        (inside, outside), basis = self.split(B), self.basis[..., None, :, :]
+        inside = unwhiten(whiten(inside, L), L).unflatten(-1, (basis.shape[-1], -1))
+        flat = unwhiten(whiten(outside.flatten(-3, -2), self.outside), self.outside)
+        outside = flat.reshape(outside.shape).mT
+        # Rounding leaves a trace of the span in `outside`, which the solve has magnified.
+        slopes = outside + (inside[..., 1:] - outside @ basis) @ basis.mT
+        return torch.cat([inside[..., :1], slopes / self.slopes[..., None, :, :]], -1).flatten(-2)
+
+    def split(self, B: Tensor) -> tuple[Tensor, Tensor]:
+        """B's values and slopes in the span, `(c, n(n + 1))`, and its other slopes, `(c, d, n)`."""
+        table, basis = B.unflatten(-1, (self.basis.shape[-1], -1)), self.basis[..., None, :, :]
+        slopes = table[..., 1:] / self.slopes[..., None, :, :]
+        inside = slopes @ basis
+        outside = slopes - inside @ basis.mT
+        return torch.cat([table[..., :1], inside], -1).flatten(-2), outside.mT
+
 
 class Span(Solver):
-    """O(n²d + n⁶) time (de Roos, Gessner and Hennig 2021).
-
-    Under a radial kernel, slopes at right angles to the span of the points are independent of
-    the values and of each other, and share one n×n covariance.
-    """
+    """O(n²d + n⁶) time, as the data is `Reduced` (de Roos, Gessner and Hennig 2021)."""
 
     @staticmethod
     def applies(system: System) -> bool:
         data = system.data
-        n, d = data.points.shape
-        if not (0 < n < d and len(data) == n * (d + 1) and data.max_order == 1):
+        if not 0 < len(data.points) < data.dim or system.noise.ndim > 1:  # a batch is small
             return False
-        if data.has_sums or system.noise.ndim > 1:  # a batch is small, and so dense
-            return False
-        layout = torch.arange(NO_RAY, d, device=data.points.device).repeat(n)
-        complete = system.isotropic and torch.equal(data.directions[:, 0], layout)
-        return complete and (form := _radial_form(system)) is not None and form.per_input
+        return is_reducible(system, data.rows_by_point)
 
     def evidence(self, B: Tensor) -> Evidence:
-        parts = self._parts()
-        d, n = parts.basis.shape
-        inside, outside = _split(B, parts)
-        logdet, gram = gaussian_terms(*parts.inside, inside)
-        white = whiten(outside.flatten(0, 1), parts.outside).reshape(len(B), -1)
-        logdet = (
-            logdet + (d - n) * log_determinant(parts.outside) + parts.slopes.square().log().sum()
-        )
-        return Evidence(logdet, gram + white @ white.mT, B.shape[-1])
+        return Evidence(*self._reduced().terms(B), B.shape[-1])
 
     def solve(self, B: Tensor) -> Tensor:
-        parts, L = self._factors
-        inside, outside = _split(B, parts)
-        inside = unwhiten(whiten(inside, L), L).unflatten(-1, (len(parts.slopes), -1))
-        flat = unwhiten(whiten(outside.flatten(0, 1), parts.outside), parts.outside)
-        outside = flat.reshape(outside.shape).mT
-        # Rounding leaves a trace of the span in `outside`, which the solve has magnified.
-        slopes = outside + (inside[..., 1:] - outside @ parts.basis) @ parts.basis.mT
-        return torch.cat([inside[..., :1], slopes / parts.slopes], -1).flatten(1)
+        reduced, L = self._factors
+        return reduced.solve(B, L)
 
     def held_out(self, vectors: Tensor, folds: Tensor) -> HeldOut:
         """For wide data, the values alone, each by a solver without its fold's points."""
@@ -103,26 +131,29 @@ class Span(Solver):
 
     @cached_property
     @torch.no_grad()
-    def _factors(self) -> tuple[_Parts, Tensor]:
-        parts = self._parts()
-        return parts, factorise(*parts.inside, NUGGET)[0]
+    def _factors(self) -> tuple[Reduced, Tensor]:
+        reduced = self._reduced()
+        return reduced, factorise(*reduced.inside, NUGGET)[0]
 
-    def _parts(self) -> _Parts:
-        form = _radial_form(self.system)
-        assert form is not None
-        z = form.rows.X - form.rows.X.mean(0)
-        n, d = z.shape
-        require_memory(8 * (n * (n + 1)) ** 2, self.system.data, "a MultiSubmodel")
-        slopes = form.rows.slots[0].ray[:, 0].expand(n, d)
-        basis = _basis(z)
-        rows = rows_for(z @ basis, [Partial(), *gradient(n)])
-        K = Radial("", form.profile, None).matrix(rows, rows)
-        noise = self.system.noise.view(n, d + 1)
-        slope_noise = (noise[:, 1:] / slopes.square()).mean(-1)
-        noise = torch.cat([noise[:, :1], slope_noise[:, None].expand(n, n)], -1).flatten()
-        C = -profile_derivatives(form.profile, squared_distances(z, z), 1)[1]
-        outside = cholesky(C, slope_noise, C.diagonal().clone())
-        return _Parts(slopes, basis, (K, noise, K.diagonal().clone()), outside)
+    def _reduced(self) -> Reduced:
+        return Reduced.of(self.system, self.system.data.points, self.system.noise)
+
+
+def has_full_gradient(data: Dataset, cells: Tensor) -> Tensor:
+    """Whether each line of row numbers is a value and then each first partial, and no more."""
+    d = data.dim
+    if cells.shape[-1] <= d:
+        return torch.zeros_like(cells[..., 0], dtype=torch.bool)
+    in_order = data.axes[cells[..., 1 : d + 1]] == torch.arange(d, device=cells.device)
+    return (data.orders[cells[..., 0]] == 0) & in_order.all(-1) & ((cells >= 0).sum(-1) == d + 1)
+
+
+def is_reducible(system: System, cells: Tensor) -> bool:
+    """Whether the rows `cells`, `(..., n, k)`, can be `Reduced`."""
+    data, (n, k) = system.data, cells.shape[-2:]
+    if not (system.isotropic and n < data.dim == k - 1 and has_full_gradient(data, cells).all()):
+        return False
+    return (form := _radial_form(system, data.points[:1])) is not None and form.per_input
 
 
 def is_wide(data: Dataset) -> bool:
@@ -134,9 +165,8 @@ def exact_solver(system: System) -> Solver:
     return Span(system) if Span.applies(system) else Dense(system)
 
 
-def _radial_form(system: System) -> RadialForm | None:
+def _radial_form(system: System, points: Tensor) -> RadialForm | None:
     """With a ray of ones, which a per-input map turns into the diagonal of its Jacobian."""
-    points = system.data.points
     ones = Slot(points.new_ones(1, 1, points.shape[-1]))
     return system.covariance.radial_form(Rows(points, (ones,)))
 
@@ -146,12 +176,3 @@ def _basis(z: Tensor) -> Tensor:
     Q, R = torch.linalg.qr(z.detach().mT)
     change = (z - z.detach()).mT @ torch.linalg.pinv(R, rtol=1e-10)
     return Q + change - Q @ (Q.mT @ change)
-
-
-def _split(B: Tensor, parts: _Parts) -> tuple[Tensor, Tensor]:
-    """B's values and slopes in the span, `(c, n(n + 1))`, and its other slopes, `(c, d, n)`."""
-    table = B.unflatten(-1, (len(parts.slopes), -1))
-    slopes = table[..., 1:] / parts.slopes
-    inside = slopes @ parts.basis
-    outside = slopes - inside @ parts.basis.mT
-    return torch.cat([table[..., :1], inside], -1).flatten(1), outside.mT

@@ -105,7 +105,7 @@ class Submodels(Solver):
 
     def held_out(self, vectors: Tensor, folds: Tensor) -> HeldOut:
         """Each row by its own point's submodel, with the trend that all the data gives."""
-        residual = vectors[0] - self._projected(vectors).least_squares()[1] @ vectors[1:]
+        residual = self._detrended(vectors)
         within_groups = folds * self.partition.count + self._row_groups
         return super().held_out(residual[None], torch.where(folds < 0, -1, within_groups))
 

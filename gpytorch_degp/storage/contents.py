@@ -51,6 +51,7 @@ def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
         },
         "columns": plain_labels(model.columns),
         "solver": model.solver,
+        "neighbours": model.neighbours,
         "options": {
             "noise": "auto" if model.likelihood.learned else "exact",
             "warp": warp.name,
@@ -77,7 +78,9 @@ def check_version(contents: Contents, source: str, newest: int = VERSION) -> Non
 
 
 @torch.inference_mode(False)
-def model_from(contents: Contents, covar_module: Any, mean_module: Any) -> DerivativeGP:
+def model_from(
+    contents: Contents, covar_module: Any, mean_module: Any, distributed: bool = False
+) -> DerivativeGP:
     """The inverse of `contents_of`, on the CPU, with these modules and without any other priors."""
     options = contents["options"]
     if options["warp"] == "asinh":  # every model has one, and the state says whether it is on
@@ -88,6 +91,8 @@ def model_from(contents: Contents, covar_module: Any, mean_module: Any) -> Deriv
         contents["columns"],
         Roles(**contents.get("roles", {})),
         contents["solver"],
+        contents.get("neighbours"),
+        distributed,
         covar_module=covar_module,
         mean_module=mean_module,
         **options,

@@ -15,7 +15,8 @@ def unpickled(kind: str, parts: dict[str, Any]) -> DerivativeGP | MultiSubmodel 
     if kind == "MultiOutputGP":
         return MultiOutputGP.of(**parts)
     check_version(contents := parts["contents"], "The pickle")
-    model = model_from(contents, *(built(contents[name], parts["own"]) for name in MODULES))
+    kernel, mean = (built(contents[name], parts["own"]) for name in MODULES)
+    model = model_from(contents, kernel, mean, parts.get("distributed", False))
     for owner, priors in zip(prior_owners(model), parts["priors"], strict=True):
         for name, registered in priors.items():
             owner.register_prior(name, *registered)
@@ -26,7 +27,8 @@ def _reduce_model(model: DerivativeGP) -> tuple:
     own: list[Any] = []
     priors = [dict(owner._priors) for owner in prior_owners(model)]
     parts = {"contents": contents_of(model, own), "own": own, "priors": priors}
-    return unpickled, ("DerivativeGP", parts | {"device": str(model.train_X.device)})
+    parts |= {"device": str(model.train_X.device), "distributed": model.distributed}
+    return unpickled, ("DerivativeGP", parts)
 
 
 def _reduce_ensemble(ensemble: MultiSubmodel) -> tuple:

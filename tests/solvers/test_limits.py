@@ -41,7 +41,7 @@ def test_ulimit_applies():
 def test_the_iterative_solver_refuses_too_many_points(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 2**30)
     X, y, G = sample(8000, 2)
-    with pytest.raises(MemoryError, match=r"24,000 rows.*each region"):
+    with pytest.raises(MemoryError, match=r"24,000 rows.*vecchia"):
         DerivativeGP(X, y, grad=G, solver="iterative").predict(X[:1])
 
 

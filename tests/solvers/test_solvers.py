@@ -173,7 +173,7 @@ def test_a_dense_problem_past_the_memory_is_refused_with_alternatives():
     X, y, G = sample(20_000, 20)
     model = DerivativeGP(X, y, grad=G)
     for work in model.loss, lambda: quiet_fit(model), lambda: model.posterior(X[:1]):
-        with pytest.raises(MemoryError, match=r"420,000 rows.*GiB.*iterative.*MultiSubmodel"):
+        with pytest.raises(MemoryError, match=r"420,000 rows.*GiB.*vecchia.*MultiSubmodel"):
             work()
 
 

@@ -1,0 +1,217 @@
+"""Each point predicted from its nearest neighbours, and the exact covariance of the errors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..arrays import is_transformed
+from ..kernels.covariance import Covariance, Pairing
+from ..rows import Rows, Slot
+from ..solvers.batches import COPIES, Batch, batch_length, batch_of, cells_at
+from ..solvers.cholesky import NUGGET, whiten
+from ..solvers.memory import require_memory
+from ..solvers.neighbours import Neighbours
+from ..solvers.ranks import failing_together, own_share, sum_over_ranks
+from ..solvers.solver import Factors, HeldOut, Solver, System
+from .predictors import FittedTrend, Predictor
+from .prior import Prior
+
+
+class Nearby(Predictor):
+    """Vecchia's approximation: μ = m + λᵀ(y − m), where λ = K⁻¹k* on a point's neighbours alone.
+
+    Args:
+        sample: The solver of the rows that give any `Trend`, and the noise of new measurements.
+        system: All the data.
+        count: How many neighbours each point has.
+        distributed: Whether each process of `torch.distributed` solves only for its share of them.
+    """
+
+    _last: "tuple[Tensor, _Around] | None" = None
+
+    def __init__(
+        self, prior: Prior, sample: Solver, system: System, count: int, distributed: bool
+    ) -> None:
+        super().__init__(prior, sample)
+        self.system, self.count, self.distributed = system, count, distributed
+        self.trend, self.unexplained = FittedTrend(prior, sample), _Errors(self)
+        self.neighbours = Neighbours(self.kernel, system.data.points)
+        vectors = prior.vectors(system.data)
+        self.basis = vectors[1:]
+        self.residual = vectors[0] - self.trend.coefficients @ self.basis
+        share = min(count / len(self.data.points), 1)  # of the sample, in one point's sum
+        self.rounding = share * self._rounding(self.trend.solved_residual)
+        typical = self.neighbours.nearest(self.data.points[:1], count)
+        self.piece_points = batch_length(system, cells_at(system.data, typical))
+        self.piece_points *= torch.distributed.get_world_size() if distributed else 1
+
+    def mean(self, rows: Rows) -> Tensor:
+        flat = rows.terms.unbatched()
+        around = self.around(flat.X)
+        local = around.cross(flat) @ around.coefficients.mT
+        total = self.trend.mean(flat) + local.flatten()
+        return rows.totals(total.view(*rows.terms.batch_shape, rows.terms.size))
+
+    def explained(self, rows: Rows) -> Factors:
+        """Only the trend's uncertainty, since `unexplained` allows for the neighbours."""
+        if not self.trend.size:
+            return []
+        flat = rows.terms.unbatched()
+        around = self.around(flat.X)
+        local = around.solve(around.cross(flat)) @ around.gather(self.basis).mT
+        white = whiten(self.prior.basis(flat) - local.flatten(0, 1), self.trend.factor)
+        white = rows.collect(white.unflatten(0, (*rows.terms.batch_shape, rows.terms.size)))
+        return [(-white, white)]
+
+    def piece_rows(self, rows: Rows) -> int:
+        return max(self.piece_points // rows.batch_shape.numel(), 1) * rows.terms.width
+
+    def around(self, X: Tensor) -> "_Around":
+        """The neighbourhoods of `X`, `(n, d)`. The last are kept, as several calls need them."""
+        if is_transformed(X):
+            raise NotImplementedError(
+                'solver="vecchia" cannot look for neighbours inside torch.func. Use autograd, or '
+                "predict derivatives with operators=."
+            )
+        if (last := self._last) is None or not torch.equal(last[0], X):
+            with torch.inference_mode(False), torch.no_grad():
+                points = self.neighbours.nearest(X, self.count)
+                self._last = last = X.detach().clone(), _Around(self, points)
+        return last[1]
+
+    @torch.no_grad()
+    def held_out(self, folds: Tensor) -> HeldOut:
+        """Each value, from its nearest neighbours outside its fold. `folds` labels the rows."""
+        data, noise = self.system.data, self.system.noise
+        labels = folds.new_zeros(len(data.points)).index_copy(0, data.point, folds)
+        sizes, result = labels.bincount(), noise.new_full((2, len(data)), torch.nan)
+        for index in (data.orders == 0).nonzero()[:, 0].split(self.piece_points):
+            rows, own = Rows(data.points[data.point[index]]), folds[index, None]
+            points = self.neighbours.nearest(rows.X, self.count + int(sizes[own].max()))
+            inside, order = (labels[points] == own).sort(dim=-1, stable=True)
+            around = _Around(self, points.gather(-1, order).where(~inside, -1)[:, : self.count])
+            weights = around.solve(cross := around.cross(rows))[:, 0]
+            predicted = (weights * around.gather(self.residual[None])[:, 0]).sum(-1)
+            prior = self.kernel.diagonal(rows)
+            variance = (prior - (weights * cross[:, 0]).sum(-1)).maximum(NUGGET * prior)
+            result[:, index] = torch.stack([self.residual[index] - predicted, variance])
+        errors, variances = result[0], result[1] + noise
+        return HeldOut(errors, variances, errors.square() / variances)
+
+
+class _Around:
+    """The R rows at the `points`, `(n, m)`, that are the neighbours of each of n others."""
+
+    def __init__(self, predictor: Nearby, points: Tensor) -> None:
+        self.predictor, self.cells = predictor, cells_at(predictor.system.data, points)
+        self.all = Batch(predictor.system, self.cells)
+        self.rows, self.gather = self.all.rows, self.all.gather
+        lines = torch.arange(len(points), device=points.device)
+        own = lines[own_share(lines, predictor.distributed)]
+        self._pieces = own.split(batch_length(predictor.system, self.cells)) if len(own) else ()
+        self._kept = list(self._batches()) if len(self._pieces) == 1 else None
+
+    def cross(self, flat: Rows) -> Tensor:
+        """The covariances of each point's k operators with its own neighbours, `(n, k, R)`."""
+        slots = tuple(Slot(*(t if t is None else t[:, None] for t in slot)) for slot in flat.slots)
+        return self.predictor.kernel.matrix(Rows(flat.X[:, None], slots, flat.width), self.rows)
+
+    def solve(self, B: Tensor) -> Tensor:
+        """BK⁻¹ for B `(n, c, R)`."""
+        return sum_over_ranks(self._own_solve, (B,), (), self.predictor.distributed)
+
+    @cached_property
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def coefficients(self) -> Tensor:
+        """K⁻¹(y − m), `(n, 1, R)`."""
+        return self.solve(self.gather(self.predictor.residual[None]))
+
+    def _own_solve(self, B: Tensor) -> Tensor:
+        solved = 0 * B
+        with failing_together(B.device, self.predictor.distributed):
+            for lines, batch in zip(self._pieces, self._kept or self._batches(), strict=True):
+                solved[lines] = batch.solve(B[lines])
+        return solved
+
+    def _batches(self) -> Iterator[Batch]:
+        return (batch_of(self.predictor.system, self.cells[lines]) for lines in self._pieces)
+
+
+class _Estimate(NamedTuple):
+    """λᵀy for k operators at n points, each of which has its own R rows of the data."""
+
+    rows: Rows  # (..., n·m, w): operators at all the neighbours
+    weights: Tensor  # (..., n, k, m·w): those operators' weights in the estimate
+    index: Tensor  # (..., n, R): the rows' numbers
+    noise: Tensor  # (..., n, k, R): λ times the standard deviation of the rows' noise
+
+    def applied(self, matrix: Tensor) -> Tensor:
+        """From a line for each of `rows`, `(..., n·m·w, c)`, to the estimates, `(..., n·k, c)`."""
+        return (self.weights @ matrix.unflatten(-2, (self.weights.shape[-3], -1))).flatten(-3, -2)
+
+
+@dataclass
+class _Errors(Covariance):
+    """cov(f − λᵀy, f′ − λ′ᵀy) under the prior. That is valid whatever neighbours each point has."""
+
+    predictor: Nearby
+
+    def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        if pairing is Pairing.DIAGONAL:
+            around = self.predictor.around((flat := a.unbatched()).X)
+            weights = around.solve(cross := around.cross(flat))
+            explained = (weights * (cross if b is a else around.cross(b.unbatched()))).sum(-1)
+            explained = explained.view(*a.batch_shape, *a.shape, 1, 1)
+        else:
+            explained = self._explained(a, b).unflatten(-1, b.shape).unflatten(-3, a.shape)
+        return factor * (self.predictor.kernel.block(a, b, pairing, 1.0) - explained)
+
+    def check(self, order: int, probe: Rows | None) -> None:
+        self.predictor.kernel.check(order, probe)
+
+    def _explained(self, a: Rows, b: Rows) -> Tensor:
+        """λᵀk*′ + k*ᵀλ′ − λᵀKλ′, `(..., a.size, b.size)`."""
+        data, kernel = self.predictor.system.data, self.predictor.kernel
+        count, width = min(self.predictor.count, len(data.points)), len(data) / len(data.points)
+        sizes = [count * (r.size if data.max_order == 1 else r.shape[0] * width) for r in (a, b)]
+        batch = torch.broadcast_shapes(a.batch_shape, b.batch_shape).numel()
+        require_memory(COPIES * batch * sizes[0] * sizes[1], data, "smaller batches of points")
+        left = self._estimate(a)
+        right = left if b is a else self._estimate(b)
+        one = left.applied(kernel.matrix(left.rows, b))
+        other = one if b is a else right.applied(kernel.matrix(right.rows, a))
+        both = left.applied(right.applied(kernel.matrix(right.rows, left.rows)).mT)
+        return one + other.mT - both - _shared_noise(left, right)
+
+    def _estimate(self, rows: Rows) -> _Estimate:
+        system, flat = self.predictor.system, rows.unbatched()
+        around, shape = self.predictor.around(flat.X), (*rows.batch_shape, rows.shape[0])
+        weights, index = around.solve(around.cross(flat)), around.all.index
+        noise = system.noise[index] + NUGGET * system.covariance.diagonal(around.rows)
+        noise = (weights * noise[:, None].sqrt()).unflatten(0, shape)
+        near = system.data.rows(around.cells.unflatten(0, shape).flatten(-3, -2))
+        weights = weights.unflatten(0, shape)
+        if len(near.slots) == 1:  # a neighbour's rows add up to one operator, which saves d²
+            table = weights.unflatten(-1, around.rows.shape).transpose(-3, -2).flatten(-4, -3)
+            identity = torch.ones_like(table.flatten(0, -3)[0, :, 0]).diag()
+            near, weights = near.combined(table), identity.repeat(1, around.rows.shape[0])
+            weights = weights.expand(*shape, -1, -1)
+        return _Estimate(near, weights, index.unflatten(0, shape), noise)
+
+
+def _shared_noise(left: _Estimate, right: _Estimate) -> Tensor:
+    """The covariance that two sets of estimates have from the noise on rows that both use."""
+    batch = torch.broadcast_shapes(left.index.shape[:-2], right.index.shape[:-2])
+    indices = [side.index.flatten(-2).expand(*batch, -1).contiguous() for side in (left, right)]
+    used, tables = torch.cat(indices, -1).sort(-1).values, []
+    for side, index in zip((left, right), indices, strict=True):
+        noise = side.noise.expand(*batch, -1, -1, -1)
+        columns = torch.searchsorted(used, index).view(*noise.shape[:-2], 1, -1)
+        table = noise.new_zeros(*noise.shape[:-1], used.shape[-1])
+        tables.append(table.scatter_add(-1, columns.expand_as(noise), noise).flatten(-3, -2))
+    return tables[0] @ tables[1].mT
