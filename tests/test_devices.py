@@ -51,6 +51,8 @@ SETUPS = {  # the kind of model, n, d and its options
     "ensemble": ("ensemble", 8, 2, dict),
     "span": ("full", 3, 6, dict),
     "iterative": ("full", 8, 2, lambda: {"solver": "iterative"}),
+    "vecchia": ("full", 8, 2, lambda: {"solver": "vecchia", "neighbours": 4}),
+    "patches": ("full", 100, 32, lambda: {"solver": "vecchia", "neighbours": 4}),
     "warp": ("full", 8, 2, lambda: {"warp": "kumaraswamy", "mean_module": Trend(1)}),
     "composed": (
         "ensemble",

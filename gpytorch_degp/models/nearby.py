@@ -20,6 +20,8 @@ from ..solvers.solver import Factors, HeldOut, Solver, System
 from .predictors import FittedTrend, Predictor
 from .prior import Prior
 
+KEPT_BATCHES = 8  # of factors; a piece of that many has little overhead
+
 
 class Nearby(Predictor):
     """Vecchia's approximation: μ = m + λᵀ(y − m), where λ = K⁻¹k* on a point's neighbours alone.
@@ -31,6 +33,7 @@ class Nearby(Predictor):
         distributed: Whether each process of `torch.distributed` solves only for its share of them.
     """
 
+    factorises_per_point = True
     _last: "tuple[Tensor, _Around] | None" = None
 
     def __init__(
@@ -46,7 +49,7 @@ class Nearby(Predictor):
         share = min(count / len(self.data.points), 1)  # of the sample, in one point's sum
         self.rounding = share * self._rounding(self.trend.solved_residual)
         typical = self.neighbours.nearest(self.data.points[:1], count)
-        self.piece_points = batch_length(system, cells_at(system.data, typical))
+        self.piece_points = KEPT_BATCHES * batch_length(system, cells_at(system.data, typical))
         self.piece_points *= torch.distributed.get_world_size() if distributed else 1
 
     def mean(self, rows: Rows) -> Tensor:
@@ -113,7 +116,7 @@ class _Around:
         lines = torch.arange(len(points), device=points.device)
         own = lines[own_share(lines, predictor.distributed)]
         self._pieces = own.split(batch_length(predictor.system, self.cells)) if len(own) else ()
-        self._kept = list(self._batches()) if len(self._pieces) == 1 else None
+        self._kept = list(self._batches()) if len(self._pieces) <= KEPT_BATCHES else None
 
     def cross(self, flat: Rows) -> Tensor:
         """The covariances of each point's k operators with its own neighbours, `(n, k, R)`."""

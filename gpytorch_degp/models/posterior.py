@@ -79,12 +79,12 @@ class Posterior(GPyTorchPosterior):
     @_lazy
     def mean(self) -> Tensor:  # type: ignore[override]
         predictor, rows = self._predictor, self._rows
-        table = smoothed(predictor, rows, self._table(predictor.mean))
+        table = smoothed(predictor, rows, self._table(0))
         return predictor.unit * table + predictor.offset * rows.value_part()
 
     @_lazy
     def variance(self) -> Tensor:  # type: ignore[override]
-        return self._predictor.unit**2 * self._table(self._predictor.variance) + self.noise
+        return self._predictor.unit**2 * self._table(1) + self.noise
 
     @_lazy
     def distribution(self) -> MultivariateNormal:  # type: ignore[override]
@@ -110,9 +110,22 @@ class Posterior(GPyTorchPosterior):
         with torch.set_grad_enabled(self._tracked):
             return self._predictor.quantile(self._rows, self.mean, reach)
 
-    def _table(self, fn: Callable[[Rows], Tensor]) -> Tensor:
-        flat = self._predictor.in_pieces(fn, self._rows)
+    def _table(self, moment: int) -> Tensor:
+        """The predictor's mean for 0, and its variance for 1."""
+        predictor = self._predictor
+        if predictor.root.factorises_per_point and not self._tracked:
+            flat = self._both[moment]
+        else:
+            flat = predictor.in_pieces((predictor.mean, predictor.variance)[moment], self._rows)
         return self._rows.unflatten(flat).expand(*self._batch, *self._rows.shape)
+
+    @cached_property
+    def _both(self) -> Tensor:
+        def moments(rows: Rows) -> Tensor:
+            found = self._predictor.mean(rows), self._predictor.variance(rows)
+            return torch.stack(torch.broadcast_tensors(*found))
+
+        return self._predictor.in_pieces(moments, self._rows)
 
 
 def noise_table(variances: Tensor, rows: Rows) -> Tensor:

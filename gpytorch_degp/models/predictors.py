@@ -27,6 +27,7 @@ class Predictor(ABC):
     requires_grad = False
     updates_left = 0
     rounding = 0.0  # the typical rounding error of a value's mean
+    factorises_per_point = False  # then a variance adds little to the work for a mean
 
     def __init__(self, prior: Prior, solver: Solver) -> None:
         self.prior, self.solver, self.data = prior, solver, solver.system.data
@@ -86,7 +87,7 @@ class Predictor(ABC):
         return piece_size(len(self.data) * rows.batch_shape.numel(), rows.X.device)
 
     def in_pieces(self, fn: Callable[[Rows], Tensor], rows: Rows) -> Tensor:
-        """`fn`, which gives one number per row, with bounded working memory."""
+        """`fn`, which gives `(..., size)`, with bounded working memory."""
         whole = rows if self.batch_shape else rows.unbatched()
         result, start = rows.X.new_empty(0), 0
         for piece in whole.split(self.root.piece_rows(whole)):
@@ -95,7 +96,7 @@ class Predictor(ABC):
             result = result if start else part.new_empty(*part.shape[:-1], whole.size)
             result[..., start : start + piece.size] = part
             start += piece.size
-        return result if self.batch_shape else result.view(*rows.batch_shape, rows.size)
+        return result if self.batch_shape else result.unflatten(-1, (*rows.batch_shape, rows.size))
 
 
 class Exact(Predictor):

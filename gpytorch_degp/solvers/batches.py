@@ -92,7 +92,7 @@ def batch_length(system: System, cells: Tensor) -> int:
     """How many systems like those of `cells` to work on at once."""
     _, n, width = cells.shape
     size = n * (n + 1 if is_reducible(system, cells) else width)
-    return piece_size(size * max(size, system.data.dim), cells.device)
+    return piece_size(2 * size * max(size, system.data.dim), cells.device)
 
 
 def cells_at(data: Dataset, points: Tensor) -> Tensor:
