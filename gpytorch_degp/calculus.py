@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -93,12 +94,15 @@ def partitions(count: int) -> Iterator[list[tuple[int, ...]]]:
             yield [*parts[:i], (*part, last), *parts[i + 1 :]]
 
 
-def chain_rule(rows: Rows, image: Tensor, along: Callable[[list[Tensor]], Tensor]) -> list[Rows]:
+def chain_rule(
+    rows: Rows, image: Tensor, along: Callable[[list[Tensor]], Tensor], per_input: bool = False
+) -> list[Rows]:
     """Faà di Bruno's formula: `rows` on f∘g, as a sum of rows on f.
 
     Args:
         image: g at the points, `(..., n, F)`.
         along: Gives g's derivative along a list of rays, `(..., n, k, F)`.
+        per_input: Whether g's higher derivatives are zero along rays that share no input.
     """
 
     @cache
@@ -106,10 +110,27 @@ def chain_rule(rows: Rows, image: Tensor, along: Callable[[list[Tensor]], Tensor
         idle = rows.slots[part[0]].idle if len(part) == 1 else None
         return Slot(along([rows.slots[i].ray for i in part]), idle)
 
-    return [
-        replace(rows, X=image, slots=tuple(map(slot, parts)))
-        for parts in partitions(len(rows.slots))
-    ]
+    @cache
+    def is_zero(part: tuple[int, ...]) -> bool:
+        return not math.prod(rows.slots[i].ray != 0 for i in part).any()  # type: ignore[union-attr]
+
+    terms = []
+    for parts, count in _distinct_partitions(tuple(rows.slot_kinds())).items():
+        if not (per_input and rows.is_high_order and any(is_zero(p) for p in parts if len(p) > 1)):
+            slots = list(map(slot, parts))
+            if count > 1:
+                slots[0] = Slot(count * slots[0].ray)
+            terms.append(replace(rows, X=image, slots=tuple(slots)))
+    return terms
+
+
+@cache
+def _distinct_partitions(kinds: tuple[int, ...]) -> Counter[tuple[tuple[int, ...], ...]]:
+    """The `partitions` of things of these `kinds`, and how many of them look the same."""
+    return Counter(
+        tuple(sorted(tuple(sorted(kinds[i] for i in part)) for part in parts))
+        for parts in partitions(len(kinds))
+    )
 
 
 def through_map(fn: Function, rows: Rows) -> list[Rows]:
@@ -124,7 +145,7 @@ def through_elementwise(
 ) -> list[Rows]:
     """The chain rule through a map of each input alone, given its `derivatives` up to an order."""
     terms = derivatives(rows.X, len(rows.slots))
-    return chain_rule(rows, terms[0], partial(elementwise_rays, terms))
+    return chain_rule(rows, terms[0], partial(elementwise_rays, terms), per_input=True)
 
 
 def elementwise_rays(terms: list[Tensor], rays: list[Tensor]) -> Tensor:

@@ -1,14 +1,16 @@
 """Operators at points, as tensors: the rows and columns of every covariance matrix."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import product
+from itertools import compress, product
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .arrays import is_transformed
 from .operators import Directional, Operator, Partial, check_operator
 
 
@@ -101,12 +103,27 @@ class Rows:
         rays = [self.X.new_zeros(1, self.X.shape[-1]), *(s.ray.flatten(0, -2) for s in self.slots)]
         return torch.cat(rays).any(0)
 
-    def leibniz(self) -> Iterator[tuple["Rows", "Rows"]]:
-        """The product rule: these rows on f·g are the sum of (first on f)·(second on g)."""
-        for sides in product((True, False), repeat=len(self.slots)):
-            first = [s for s, side in zip(self.slots, sides, strict=True) if side]
-            second = [Slot(s.ray) for s, side in zip(self.slots, sides, strict=True) if not side]
-            yield replace(self, slots=tuple(first)), replace(self, slots=tuple(second))
+    @property
+    def is_high_order(self) -> bool:
+        """Whether this is one fixed operator with so many slots that it pays to compare them."""
+        fixed = not any(ray.requires_grad or is_transformed(ray) for ray, _ in self.slots)
+        plain = all(idle is None for _, idle in self.slots)
+        return len(self.slots) > 3 and self.width == 1 and fixed and plain
+
+    def slot_kinds(self) -> list[int]:
+        """For each slot, the number of the first that is known to equal it."""
+        if not self.is_high_order:
+            return list(range(len(self.slots)))
+        return [[torch.equal(a.ray, b.ray) for b in self.slots].index(True) for a in self.slots]
+
+    def leibniz(self) -> Iterator[tuple[int, "Rows", "Rows"]]:
+        """The product rule: these rows on f·g are the sum of count·(first on f)·(second on g)."""
+        kinds = self.slot_kinds()
+        choices = product((True, False), repeat=len(kinds))
+        for chosen, count in Counter(tuple(sorted(compress(kinds, c))) for c in choices).items():
+            rest = sorted((Counter(kinds) - Counter(chosen)).elements())
+            first, second = (self.slots[i] for i in chosen), (Slot(self.slots[i].ray) for i in rest)
+            yield count, replace(self, slots=tuple(first)), replace(self, slots=tuple(second))
 
     def combined(self, weights: Tensor) -> "Rows":
         """For first-order rows: c sums by `weights`, `(..., n, c, k)`, each as one operator."""

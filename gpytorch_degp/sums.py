@@ -1,14 +1,16 @@
 """Rows that are weighted sums of other rows at the same point."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .operators import SUMS, Operator, Partial, Term, check_operator
-from .rows import Rows, cut_table, rows_for
+from .rows import Rows, Slot, cut_table, rows_for
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -93,4 +95,34 @@ def sums_for(X: Tensor, operators: Sequence[Operator]) -> Rows:
         inner=rows_for(X, [term.operator for term in terms]),
         weights=torch.stack(weights, -1).unflatten(-1, (-1, count)),
         summed=torch.tensor([summed], device=X.device),
+    )
+
+
+class Part(NamedTuple):
+    """One term of a sum of plain rows that all have the same points and width."""
+
+    rows: Rows
+    weight: Tensor | None = None  # (..., n, k or 1); None is 1
+
+
+Parts = Sequence[Part]
+
+
+def sum_of(parts: Parts) -> Sums:
+    """With any padding of the rows kept as rows."""
+    X, width = parts[0].rows.X, parts[0].rows.width
+    zeros = X.new_zeros(1, width)
+
+    def stacked(tables: Iterable[Tensor | None], default: Tensor, dim: int) -> Tensor:
+        given = (default if table is None else table for table in tables)
+        return torch.stack(torch.broadcast_tensors(default, *given)[1:], dim)
+
+    slots, spare = [], Slot(zeros[..., None], zeros + 1)
+    for column in zip_longest(*(part.rows.slots for part in parts), fillvalue=spare):
+        rays, idles = zip(*column, strict=True)
+        ray, idle = stacked(rays, spare.ray, -2), stacked(idles, zeros, -1)
+        slots.append(Slot(ray.flatten(-3, -2), idle.flatten(-2)))
+    inner, weights = Rows(X, tuple(slots), width * len(parts)), (part.weight for part in parts)
+    return Sums(
+        X, width=width, inner=inner, weights=stacked(weights, zeros + 1, -1), summed=zeros == 0
     )

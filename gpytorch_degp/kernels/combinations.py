@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..rows import Rows
+from ..sums import Part, Parts
 from .covariance import Covariance, Pairing, RadialForm
 
 
@@ -20,6 +21,9 @@ class Scaled(Covariance):
 
     def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
         return self.inner.block(a, b, pairing, factor * self.scale()[..., None, None, None, None])
+
+    def summed(self, a: Parts, b: Parts, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        return self.inner.summed(a, b, pairing, factor * self.scale()[..., None, None, None, None])
 
     def check(self, order: int, probe: Rows | None) -> None:
         self.inner.check(order, probe)
@@ -39,10 +43,15 @@ class Mapped(Covariance):
     per_input: bool = False
 
     def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
-        lefts = self.push(a)
-        rights = lefts if b is a else self.push(b)
-        terms = (self.inner.block(u, v, pairing, factor) for u in lefts for v in rights)
-        return reduce(torch.add, terms)
+        whole = [Part(a)]
+        return self.summed(whole, whole if b is a else [Part(b)], pairing, factor)
+
+    def summed(self, a: Parts, b: Parts, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        def pushed(parts: Parts) -> Parts:
+            return [Part(term, weight) for rows, weight in parts for term in self.push(rows)]
+
+        lefts = pushed(a)
+        return self.inner.summed(lefts, lefts if b is a else pushed(b), pairing, factor)
 
     def check(self, order: int, probe: Rows | None) -> None:
         self.inner.check(order, probe and self.push(probe)[0])
@@ -89,14 +98,17 @@ class Sum(_Binary):
     def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
         return self.first.block(a, b, pairing, factor) + self.second.block(a, b, pairing, factor)
 
+    def summed(self, a: Parts, b: Parts, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        return self.first.summed(a, b, pairing, factor) + self.second.summed(a, b, pairing, factor)
+
 
 class Product(_Binary):
     """k₁·k₂, by the product rule on both sides."""
 
     def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
         terms = (
-            self.first.block(a1, b1, pairing, factor) * self.second.block(a2, b2, pairing, 1.0)
-            for a1, a2 in a.leibniz()
-            for b1, b2 in b.leibniz()
+            self.first.block(a1, b1, pairing, factor) * self.second.block(a2, b2, pairing, i * j)
+            for i, a1, a2 in a.leibniz()
+            for j, b1, b2 in b.leibniz()
         )
         return reduce(torch.add, terms)

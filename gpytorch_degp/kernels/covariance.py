@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from enum import Enum
+from functools import reduce
+from itertools import product, starmap
 from typing import NamedTuple
 
 import torch
@@ -10,7 +12,11 @@ from torch import Tensor
 
 from ..calculus import Function
 from ..rows import Rows, Slot
-from ..sums import Sums
+from ..sums import Part, Parts, Sums, sum_of
+
+# Past third order, the chain rule has so many terms that a small block is all overhead. They are
+# then computed side by side, which would take too much memory for a large one.
+MANY_TERMS, SMALL_BLOCK = 25, 2**15
 
 
 class Pairing(Enum):
@@ -65,6 +71,25 @@ class Covariance(ABC):
             probe: Typical points, with a ray along all the inputs that are differentiated.
         """
 
+    def summed(self, a: Parts, b: Parts, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        """`block` of two sums, such as the chain rule gives."""
+        count, rows, columns = len(a) * len(b), a[0].rows, b[0].rows
+        size = rows.batch_shape.numel() * rows.size if count > MANY_TERMS else SMALL_BLOCK
+        if count * size * (columns.size if pairing is Pairing.ALL else 1) < SMALL_BLOCK:
+            return factor * self._side_by_side(sum_of(a), sum_of(b), pairing)
+
+        def term(left: Part, right: Part) -> Tensor:
+            block = self.block(left.rows, right.rows, pairing, factor)
+            block = block if left.weight is None else pairing.left(left.weight) * block
+            return block if right.weight is None else pairing.right(right.weight) * block
+
+        return reduce(torch.add, starmap(term, product(a, b)))
+
+    def copies(self, d: int) -> int:
+        """About how many arrays as large as a first-order block exist while its gradient is due."""
+        parts = [part for part in vars(self).values() if isinstance(part, Covariance)]
+        return sum(part.copies(d) for part in parts) or 8
+
     def radial_form(self, rows: Rows) -> RadialForm | None:
         """The structure that the fast solvers need, if the kernel has it."""
         return None
@@ -92,3 +117,8 @@ class Covariance(ABC):
         if isinstance(a, Sums) and isinstance(b, Sums):
             a, b = a.paired(b)
         return a.totals(a.terms.flatten(self.block(a.terms, b, Pairing.DIAGONAL, 1.0)[..., 0, 0]))
+
+    def _side_by_side(self, a: Sums, b: Sums, pairing: Pairing) -> Tensor:
+        if pairing is Pairing.DIAGONAL:
+            return pairing.left(self.diagonal(a, b).unflatten(-1, a.shape))
+        return self.matrix(a, b).unflatten(-1, b.shape).unflatten(-3, a.shape)

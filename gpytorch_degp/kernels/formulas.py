@@ -51,6 +51,10 @@ class Formula(Covariance):
             return factor * pairing.left(flat.unflatten(-1, a.shape))
         return factor * flat.movedim(0, -2).reshape(*batch, *a.shape, *b.shape)
 
+    def copies(self, d: int) -> int:
+        """Each entry has its own pair of points, and their tangents."""
+        return 25 * d
+
     @torch.no_grad()
     def check(self, order: int, probe: Rows | None) -> None:
         """A derivative's variance must be the limit of its covariance with nearby points."""

@@ -80,6 +80,10 @@ class Symmetric(Covariance):
         for image in [None] if probe is None else self.images(probe):
             self.inner.check(order, image)
 
+    def copies(self, d: int) -> int:
+        sides = 1 if any(self.kernel._invariant) else 2
+        return len(self.kernel.permutations) ** sides * self.inner.copies(d)
+
     def images(self, rows: Rows) -> list[Rows]:
         """`rows` under each permutation."""
         return [rows.on_columns(order) for order in self.kernel.permutations]

@@ -155,5 +155,8 @@ class Terms(torch.nn.Module):
         if warp is None:
             return [rows.mapped(image, lambda ray: linear(ray, ray))]
         return chain_rule(
-            rows, image, lambda rays: linear(rays[0], elementwise_rays(terms, rays), len(rays) > 1)
+            rows,
+            image,
+            lambda rays: linear(rays[0], elementwise_rays(terms, rays), len(rays) > 1),
+            per_input=True,
         )

@@ -70,8 +70,8 @@ class Ensemble(Predictor):
     def _product_rule(self, rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
         """Covariances with the data, and the weights they go with; first `rows`' own."""
         shift = rows.flatten(rows.value_part())[:, None] / len(self.identity)
-        for on_means, on_weights in rows.leibniz():
-            weights = self.weights(on_weights)
+        for count, on_means, on_weights in rows.leibniz():
+            weights = count * self.weights(on_weights)
             shift = shift - on_means.flatten(on_means.value_part())[:, None] * weights
             yield self.kernel.cross(on_means, self.data.blocks), weights
         if not len(self.solver.partition.values):

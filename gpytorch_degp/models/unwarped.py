@@ -1,7 +1,9 @@
 """The posterior of f = g(z) from that of z: normal, as g is linearised about z's mean."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cache, reduce
+from itertools import chain, starmap
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from ..calculus import chain_rule, elementwise_derivatives, operator_polynomials
 from ..kernels.covariance import Covariance, Pairing
 from ..rows import Rows, Slot
 from ..solvers.solver import Factors
-from ..sums import Sums
+from ..sums import Part, Sums
 from .predictors import Predictor
 
 
@@ -57,22 +59,25 @@ class Unwarped(Predictor):
 
     def linearised(self, rows: Rows) -> list[tuple[Rows, Tensor]]:
         """`rows` on g′(μ)z, as rows on z with weights `(..., n, k)`, by the product rule."""
-        return [(on_z, self.applied(on_slope, 1)) for on_z, on_slope in rows.leibniz()]
+        applied = self._composed(rows, 1)
+        return [(on_z, count * applied(on_slope)) for count, on_z, on_slope in rows.leibniz()]
 
     def applied(self, rows: Rows, order: int) -> Tensor:
         """`rows` applied to g's derivative of `order` at μ, `(..., n, k)` or `(..., n, 1)`."""
+        return self._composed(rows, order)(rows)
+
+    def _composed(self, rows: Rows, order: int) -> Callable[[Rows], Tensor]:
+        """`applied` for any of the slots of `rows`, which share their derivatives of μ and g."""
         centre = self._latent_table(Rows(rows.X), [])[..., 0]
         terms = elementwise_derivatives(self.prior.restored, centre, order + len(rows.slots))
-        return reduce(
-            torch.add,
-            (
-                coefficient[..., 0] * term
-                for part in chain_rule(rows, centre, lambda rays: self._latent_table(rows, rays))
-                for coefficient, term in zip(
-                    operator_polynomials(part), terms[order:], strict=False
-                )
-            ),
-        )
+        along = cache(lambda *rays: self._latent_table(rows, list(rays)))
+
+        def applied(some: Rows) -> Tensor:
+            parts = chain_rule(some, centre, lambda rays: along(*rays))
+            pairs = (zip(operator_polynomials(p), terms[order:], strict=False) for p in parts)
+            return reduce(torch.add, (c[..., 0] * term for c, term in chain(*pairs)))
+
+        return applied
 
     def _latent_table(self, rows: Rows, rays: list[Tensor]) -> Tensor:
         """μ's derivative along `rays`, `(..., n, k, 1)`."""
@@ -88,14 +93,9 @@ class _Modulated(Covariance):
     predictor: Unwarped
 
     def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
-        lefts = self.predictor.linearised(a)
-        rights = lefts if b is a else self.predictor.linearised(b)
-        terms = (
-            pairing.left(one) * pairing.right(other) * self.inner.block(u, v, pairing, factor)
-            for u, one in lefts
-            for v, other in rights
-        )
-        return reduce(torch.add, terms)
+        lefts = list(starmap(Part, self.predictor.linearised(a)))
+        rights = lefts if b is a else list(starmap(Part, self.predictor.linearised(b)))
+        return self.inner.summed(lefts, rights, pairing, factor)
 
     def check(self, order: int, probe: Rows | None) -> None:
         self.inner.check(order, probe)

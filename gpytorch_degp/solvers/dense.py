@@ -1,5 +1,6 @@
 """The exact solver: one Cholesky factor of the whole matrix."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate, combinations_with_replacement
@@ -26,7 +27,9 @@ from .cholesky import (
 from .memory import require_memory
 from .solver import Evidence, Factors, Solver, System
 
-CPU_TILE, GPU_TILE = 768, 8192  # rows; a tile's temporaries should stay in the cache
+CPU_TILE = 768  # rows; a tile's temporaries should stay in the cache
+LEAST_TILE = 128  # rows; smaller ones would be all overhead
+CPU_WORKSPACE, GPU_WORKSPACE = 2**25, 2**27  # numbers that a tile's temporaries may take
 CPU_BATCHED, GPU_BATCHED = 300, 2000  # rows; past these, one matrix keeps the device busy
 
 
@@ -41,7 +44,7 @@ class Dense(Solver):
 
     def evidence(self, B: Tensor) -> Evidence:
         system, data = self.system, self.system.data
-        if len(data) > tile_size(B.device) and system.noise.ndim == 1:
+        if len(data) > tile_size(system) and system.noise.ndim == 1:
             logdet, gram = _TiledTerms.apply(system, system.noise, B, *system.parameters)
             return Evidence(logdet, gram, len(data))
         K = torch.cat([system.covariance.cross(rows, data.blocks) for rows in data.blocks], -2)
@@ -67,8 +70,12 @@ class Dense(Solver):
         return _factorised(self.system)[0]
 
 
-def tile_size(device: torch.device) -> int:
-    return CPU_TILE if device.type == "cpu" else GPU_TILE
+def tile_size(system: System) -> int:
+    """The most rows whose covariance and its gradient fit in the workspace."""
+    data, on_cpu = system.data, system.noise.device.type == "cpu"
+    copies = system.covariance.copies(data.dim) * 3 ** max(data.max_order - 1, 0)
+    size = max(math.isqrt((CPU_WORKSPACE if on_cpu else GPU_WORKSPACE) // copies), LEAST_TILE)
+    return min(size, CPU_TILE) if on_cpu else size
 
 
 def largest_batched(device: torch.device) -> int:
@@ -77,7 +84,7 @@ def largest_batched(device: torch.device) -> int:
 
 def upper_tiles(system: System) -> Iterator[tuple[Rows, Rows, slice, slice]]:
     """The tiles on and above the diagonal: their rows and columns, and where those lie."""
-    size = tile_size(system.noise.device)
+    size = tile_size(system)
     pieces = [piece for block in system.data.blocks for piece in block.split(size)]
     ends = accumulate(piece.size for piece in pieces)
     placed = [(p, slice(end - p.size, end)) for p, end in zip(pieces, ends, strict=True) if p.size]

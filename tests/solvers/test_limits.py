@@ -1,17 +1,31 @@
 """What the solvers refuse."""
 
+from contextlib import contextmanager
+
 import psutil
 import pytest
 import torch
 
 from gpytorch_degp import DerivativeGP, Observed, Partial
 from gpytorch_degp.observations import Layout, _observed_table
-from gpytorch_degp.solvers import blocked, cholesky, memory
+from gpytorch_degp.solvers import blocked, cholesky, dense, memory
 
 from ..helpers import sample
+from ..released import Gaussian
 
 CPU = torch.device("cpu")
 on_linux = pytest.mark.skipif(not psutil.LINUX, reason="reads Linux's limits")
+
+
+@contextmanager
+def address_space(spare_bytes):
+    process = psutil.Process()
+    before = process.rlimit(psutil.RLIMIT_AS)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + spare_bytes, before[1]))
+    try:
+        yield
+    finally:
+        process.rlimit(psutil.RLIMIT_AS, before)
 
 
 @on_linux
@@ -29,13 +43,21 @@ def test_a_containers_limit_applies(names, tmp_path, monkeypatch):
 
 @on_linux
 def test_ulimit_applies():
-    process = psutil.Process()
-    before = process.rlimit(psutil.RLIMIT_AS)
-    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 2**28, before[1]))
-    try:
+    with address_space(2**28):
         assert 2**27 < memory.free_bytes(CPU) < 2**29
-    finally:
-        process.rlimit(psutil.RLIMIT_AS, before)
+
+
+@on_linux
+def test_a_costly_kernel_gets_tiles_that_fit_the_workspace(monkeypatch):
+    monkeypatch.setattr(dense, "CPU_TILE", 10**6)  # as off the CPU
+    small, large = (
+        DerivativeGP(X, y, grad=G, covar_module=Gaussian(ard_num_dims=20))
+        for X, y, G in (sample(2, 20), sample(30, 20))
+    )
+    small.loss().backward()  # loads the libraries
+    with address_space(2 * 8 * dense.CPU_WORKSPACE):  # whole, it takes 1.2 GiB
+        large.loss().backward()
+    assert large.covar_module.raw_lengthscale.grad.all()
 
 
 def test_the_iterative_solver_refuses_too_many_points(monkeypatch):

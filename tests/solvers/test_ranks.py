@@ -29,5 +29,5 @@ def test_two_ranks_match_one_process(tmp_path):
         assert held == share
         for key, tensors in expected.items():
             for ours, plain in zip(found[key], tensors, strict=True):
-                tolerance = 1e-3 if key == "fitted" else 1e-8  # a fit stops near its optimum
+                tolerance = 1e-3 if "fitted" in str(key) else 1e-8  # a fit stops near its optimum
                 close(ours, plain, atol=tolerance, rtol=tolerance)

@@ -5,9 +5,10 @@ import sys
 import pytest
 import torch
 
-from gpytorch_degp import DerivativeGP, MultiSubmodel, Partial, Trend
+from gpytorch_degp import DerivativeGP, MultiSubmodel, Partial, Trend, leave_one_out
+from gpytorch_degp.models import vecchia
 from gpytorch_degp.solvers import cholesky
-from tests.helpers import VALUE, quiet_fit, sample, uniform
+from tests.helpers import VALUE, moments, quiet_fit, sample, uniform
 
 
 def results(distributed):
@@ -26,9 +27,32 @@ def results(distributed):
             posterior.distribution.covariance_matrix,
             *torch.autograd.grad(posterior.variance.sum(), X),
         ]
+    found |= neighbour_results(distributed)
     quiet_fit(ensemble, consider=())
     found["fitted"] = [ensemble.posterior(X).mean, ensemble.posterior(X).variance]
     return found, len(ensemble.partition.groups)
+
+
+def neighbour_results(distributed):
+    found, X = {}, uniform(3, 2, seed=1).requires_grad_()
+    for patches in 1, 5:  # one patch leaves a rank with nothing, as does one point
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(vecchia, "PATCHES", (patches, patches))
+            points, y, G = sample(1200, 2, f=lambda X: torch.sin(70 * X).prod(-1))
+            options = {"solver": "vecchia", "neighbours": 6, "distributed": distributed}
+            model = DerivativeGP(points, y, grad=G, mean_module=Trend(0), warp=None, **options)
+        model.covar_module.base_kernel.lengthscale = 0.02
+        loss, posterior = model.loss(), model.posterior(X[:patches])
+        found[f"{patches} patches"] = [
+            loss,
+            *torch.autograd.grad(loss, list(model.covar_module.parameters())),
+            posterior.mean,
+            posterior.distribution.covariance_matrix,
+            *torch.autograd.grad(posterior.variance.sum(), X),
+            leave_one_out(model).mean,
+        ]
+    quiet_fit(model, consider=())
+    return found | {"fitted patches": [moments(model, X.detach())]}
 
 
 def fail_together():
