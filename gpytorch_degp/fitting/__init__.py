@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from inspect import signature
 from typing import Any
 
@@ -18,6 +19,7 @@ from .refitting import adopted, still_serves
 from .report import DistrustWarning, FitReport, report_on
 from .score import Candidate
 from .search import Search, is_negated
+from .strays import with_strays
 from .writing import write
 
 __all__ = ["DistrustWarning", "FitReport", "fit"]
@@ -118,6 +120,8 @@ def _fitted(
     if (bounded := within_bounds(best, search.tried_with(best.structure.trust), scale)) is not best:
         best, scale = bounded, variance_scale(bounded, search.tried) if calibrate else 1.0
     write(model, problem, best.fit, scale, searched_points)
+    if problem.learns_noise:
+        model.record.structure = replace(best.structure, trust=with_strays(model))
     if model.bounds:
         model.predictor()  # refuses bounds that the data rules out
     return report_on(model, best, search.tried)

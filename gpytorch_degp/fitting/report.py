@@ -50,7 +50,7 @@ class FitReport:
 
 def report_on(model: DerivativeModel, best: Candidate, tried: list[Candidate]) -> FitReport:
     """For `model`, which has been given the fit of `best`."""
-    trust, levels = best.structure.trust, model.likelihood.levels.tolist()
+    trust, levels = model.structure.trust, model.likelihood.levels.tolist()
     rivals = [each for each in tried if each.structure != best.structure]
     sources = [*trust.ignored, *dict(trust.rescaled)]
     rows = {row_of(outlier, model.train_X) for outlier in trust.outliers}

@@ -56,7 +56,8 @@ class View:
         self.folds = folds[self.rows]
         self.modelled = data = trusted.data
         self.y_mean, self.y_std, self.size = scaling.y_mean, scaling.y_std, model.likelihood.size
-        if trust != model.structure.trust:  # one wild number must not set the scale of the rest
+        # One wild number must not set the scale of the rest, even from outside a sample.
+        if trust != model.structure.trust or given.data is not model.data:
             self.size = order_sizes(data, scaling.span)
             if scaling.scales_outputs:
                 self.y_mean, self.y_std = value_moments(data, scaling.span)

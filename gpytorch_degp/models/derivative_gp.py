@@ -20,11 +20,12 @@ from ..kernels.warps import AsinhWarp, KumaraswamyWarp
 from ..labels import Names, labels_of
 from ..observations import Bounded, Observed, Table, copied
 from ..rows import Rows
+from ..solvers.iterative import SUBSET_ROWS
 from ..solvers.ranks import check_distributed
 from ..sums import sums_for
 from .columns import Roles, as_list
 from .hyperpriors import typical_lengthscale
-from .inference import SUBSET_ROWS, Inference, Iterated
+from .inference import Inference, Iterated
 from .near_repeats import near_repeat_scatter
 from .noise import Noise, repeat_scatter
 from .outputs import OutputWarp, check_logarithm, logarithm_of

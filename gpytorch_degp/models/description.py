@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dataset import find_rows
 from ..operators import SUMS
 from .prior import Prior
 from .structure import Structure
 from .trust import Outlier, Source, Trust
 
 NOTABLE = 0.1  # the share of an input's slope variance from which its own term is mentioned
+MAX_OUTLIERS = 20  # sentences; the report has all their rows
 MAX_LISTED = 10
 BENT = 0.5  # a warp whose slope changes by e to less than this is not worth a mention
 
@@ -66,6 +66,7 @@ def distrust(trust: Trust, train_X: Tensor, columns: list[Any] | None) -> list[s
         place = f"row {row}" if row >= 0 else f"the point {list(outlier.point)}"
         return f"{noun(outlier.order)} at {place} are" if outlier.order else f"value at {place} is"
 
+    unlisted = len(trust.outliers) - MAX_OUTLIERS
     return [
         *(
             f"{named(source)} are left out: the other data is predicted better without them."
@@ -77,14 +78,16 @@ def distrust(trust: Trust, train_X: Tensor, columns: list[Any] | None) -> list[s
         ),
         *(
             f"The {placed(o)} left out, being far from what the rest predicts."
-            for o in trust.outliers
+            for o in trust.outliers[:MAX_OUTLIERS]
         ),
+        *[f"So are {unlisted} more results."] * (unlisted > 0),
     ]
 
 
 def row_of(outlier: Outlier, train_X: Tensor) -> int:
     """The first row of `train_X` at its point, or −1."""
-    return int(find_rows(train_X.new_tensor([outlier.point]), train_X))
+    rows = (train_X == train_X.new_tensor(outlier.point)).all(-1).nonzero()
+    return int(rows[0]) if len(rows) else -1
 
 
 def _listed(axes: range) -> str:

@@ -24,7 +24,6 @@ from .trust import Trust
 CHEAP_ROWS = 600  # up to here, a search can afford hundreds of exact losses
 # A scout's loss costs about as much as an exact one on `CHEAP_ROWS`.
 SCOUT_ROWS, SCOUT_POINTS, GROUP_ROWS = 3000, 300, 200
-SUBSET_ROWS = 3200  # up to here, exact training takes no longer than a minute or two
 PROBES = 200  # enough to meet a region that is a hundredth of the whole
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..dataset import Dataset
+from ..dataset import Dataset, find_rows
 from ..observations import Table
 from ..operators import SUMS, Operator, Partial
 
@@ -72,9 +72,14 @@ class Trust:
     def kept(self, data: Dataset) -> Tensor:
         """Whether each row is used, `(N,)`."""
         kept = torch.ones_like(data.point, dtype=torch.bool)
-        parts: list[Source | Outlier] = [*self.ignored, *self.outliers]
-        for part in parts:
-            kept &= ~part.rows(data)
+        for source in self.ignored:
+            kept &= ~source.rows(data)
+        if self.outliers:
+            listed = [(*o.point, o.order, value) for o in self.outliers for value in o.values]
+            keys = data.values.new_tensor(listed)
+            rows = torch.isin(data.values, keys[:, -1]).nonzero()[:, 0]
+            own = data.points[data.point[rows]], data.orders[rows], data.values[rows]
+            kept[rows[find_rows(torch.column_stack(own), keys) >= 0]] = False
         return kept
 
     def factors(self, data: Dataset) -> Tensor:

@@ -12,11 +12,12 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from ..dataset import Dataset, pad_by
+from ..solvers.iterative import SUBSET_ROWS
 from ..solvers.patches import Patches
 from ..solvers.solver import HeldOut, System
 from ..solvers.span import has_full_gradient
 from .groups import NEARLY_DUPLICATE, twin_places
-from .inference import GROUP_ROWS, SUBSET_ROWS, Inference, Sampled, probes_among
+from .inference import GROUP_ROWS, Inference, Sampled, probes_among
 from .nearby import Nearby
 from .prior import Prior
 from .scaling import Scaling
@@ -25,7 +26,7 @@ NEIGHBOURS = 30
 NEIGHBOUR_ROWS = 120, 1000  # fewer cost no less than the overhead, and more cost a cube
 # A minibatch has enough patches to meet the data's different regions, within a number of rows.
 PATCHES, MINIBATCH_ROWS = (8, 40), 20_000
-SCOUT_PATCHES, LEAST_SCOUT_POINTS = 16, 8
+SCOUT_PATCHES, LEAST_PATCH = 16, 8
 TWIN_SEARCH = 16  # neighbours; twins beyond those are found through each other
 
 
@@ -67,8 +68,7 @@ class Patched(Inference):
     def scout(self, scaling: Scaling) -> Inference:
         """The middle of some of the patches."""
         data, chosen = self.data, []
-        count = max(GROUP_ROWS * len(data.points) // len(data), LEAST_SCOUT_POINTS)
-        places = _places(data)
+        count, places = small_patch(data), places_of(data)
         for label in self.labels.unique()[:SCOUT_PATCHES]:
             own = (self.labels == label).nonzero()[:, 0]
             distances = (places[own] - places[own].mean(0)).norm(dim=-1)
@@ -140,18 +140,25 @@ def _default_neighbours(data: Dataset) -> int:
     return max(min(max(NEIGHBOURS, least), most), 2)
 
 
-def _places(data: Dataset) -> Tensor:
+def small_patch(data: Dataset) -> int:
+    """How many points make a patch that is cheap, and yet can show how smooth f is."""
+    return max(GROUP_ROWS * len(data.points) // len(data), LEAST_PATCH)
+
+
+def places_of(data: Dataset) -> Tensor:
     """The points, with each input scaled by how fast f changes along it, where that is known."""
     lower, upper = data.points.aminmax(dim=0)
     span = (upper - lower).where(upper > lower, 1)
-    changes = data.gradients().abs().nanmean(0) * span
+    slopes = data.gradients().abs()
+    steep = slopes.nan_to_num().topk(1 + len(slopes) // 100, 0).values[-1]  # beyond is suspect
+    changes = slopes.minimum(steep).nanmean(0) * span
     changes = changes.where(changes.isfinite(), changes.nanmean())
     return (data.points - lower) / span * (changes if changes.nansum() > 0 else 1)
 
 
 def _patch_labels(data: Dataset, size: int) -> Tensor:
     """Patches of `size` points around seeded random ones, with −1 for the other points, `(P,)`."""
-    places, (least, most) = _places(data), PATCHES
+    places, (least, most) = places_of(data), PATCHES
     count = min(max(MINIBATCH_ROWS * len(places) // (size * len(data)), least), most)
     labels, rng = torch.full_like(data.points[:, 0], -1, dtype=torch.long), np.random.default_rng(0)
     for label in range(min(count, len(places) // size)):

@@ -1,6 +1,7 @@
 """Preconditioned conjugate gradients, for more rows than a dense matrix can hold."""
 
 import warnings
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -11,6 +12,7 @@ from .cholesky import NUGGET, factorise, padding, whiten
 from .memory import require_memory
 from .products import Linear, multiplier, symmetric
 from .solver import Evidence, Factors, Solver, System
+from .span import exact_solver
 
 NUGGET_PER_POINT = 2e-14  # rounding error in the products grows with the points
 # Relative residuals. The prior's scale can dwarf the data's, so iterations aim low. Once they have
@@ -18,6 +20,7 @@ NUGGET_PER_POINT = 2e-14  # rounding error in the products grows with the points
 TARGET, TOLERANCE, ROUNDING_TOLERANCE = 1e-9, 1e-6, 1e-4
 MAX_ITERATIONS = 1000
 RANK = 2000
+SUBSET_ROWS = 3200  # up to here, exact training takes no longer than a minute or two
 PIVOTS_PER_ROUND = 100
 
 
@@ -60,8 +63,10 @@ class Iterative(Solver):
         def multiply(V: Tensor) -> Tensor:
             return self._multiply(V * self._scale) * self._scale
 
-        scaled = B * self._scale
-        solution, residual, finished = _conjugate_gradients(multiply, self._preconditioner, scaled)
+        problem = B * self._scale, self._start(B) / self._scale
+        solution, residual, finished = _conjugate_gradients(
+            multiply, self._preconditioner, *problem
+        )
         self.residual = max(self.residual, residual)
         if not residual <= (tolerance := ROUNDING_TOLERANCE if finished else TOLERANCE):
             warnings.warn(
@@ -72,6 +77,21 @@ class Iterative(Solver):
                 stacklevel=2,
             )
         return solution * self._scale
+
+    def _start(self, B: Tensor) -> Tensor:
+        """The exact solution on a subset. Under the prior, iterations only improve on it."""
+        start = torch.zeros_like(B)
+        if len(self.system.data) > SUBSET_ROWS:
+            rows, solver = self._subset
+            start[:, rows] = solver.solve(B[:, rows])
+        return start
+
+    @cached_property
+    def _subset(self) -> tuple[Tensor, Solver]:
+        system, mask = self.system, self.system.data.sample(SUBSET_ROWS)
+        rows = system.data.selection(mask)
+        part = replace(system, data=system.data.select(mask), noise=self._padding[rows])
+        return rows, exact_solver(part)
 
     @cached_property
     def _preconditioner(self) -> "_LowRankInverse":
@@ -119,14 +139,15 @@ class _LowRankInverse:
 
 
 def _conjugate_gradients(
-    multiply: Linear, precondition: Linear, B: Tensor
+    multiply: Linear, precondition: Linear, B: Tensor, start: Tensor
 ) -> tuple[Tensor, float, bool]:
     """The solution for each row of B, the largest relative residual, and whether all finished."""
     tiny = torch.finfo(B.dtype).tiny
     size = B.abs().amax(-1, keepdim=True).clamp_min(tiny)
     B = B / size
     norm = B.norm(dim=-1).clamp_min(1)
-    x, r = torch.zeros_like(B), B.clone()
+    x = start / size
+    r = B - multiply(x)
     direction = precondition(r)
     energy = (r * direction).sum(-1, keepdim=True)
     for _ in range(MAX_ITERATIONS):

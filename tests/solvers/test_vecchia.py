@@ -14,6 +14,7 @@ from gpytorch_degp import (
     Bounded,
     DerivativeGP,
     Directional,
+    DistrustWarning,
     Partial,
     Trend,
     export,
@@ -229,6 +230,22 @@ def test_a_fit_finds_waves_that_a_random_sample_would_take_for_noise():
     mean, spread = moments(model, test)[..., 0]
     assert not report.distrusted and (mean - f(test)).std() < 2e-3
     assert ((mean - f(test)).abs() < 1.96 * spread).double().mean() > 0.85
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_gross_errors_outside_the_patches_are_set_aside(step, monkeypatch):
+    def f(X):
+        return (9 * X).sin().prod(-1) + step * (X[:, 0] > 0.96)
+
+    monkeypatch.setattr(vecchia, "PATCHES", (6, 6))
+    X, y, G = sample(3000, 2, f=f)
+    wrong = (X - 0.4).norm(dim=-1).argsort()[[0, 1, 400]]
+    y[wrong[:2]], G[wrong[2]] = 1e20, 100 * G[wrong[2]]
+    model = DerivativeGP(X, y, grad=G, solver="vecchia", neighbours=12)
+    with pytest.warns(DistrustWarning):
+        report = quiet_fit(model, consider=())
+    assert report.distrusted_rows == sorted(wrong.tolist())
+    close(moments(model, X[wrong])[0, :, 0], f(X[wrong]), atol=1e-4)
 
 
 def test_acquisition_and_conditioning():
