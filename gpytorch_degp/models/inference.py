@@ -1,5 +1,6 @@
 """Some data, and the way to solve with it. Nothing outside this file asks which way that is."""
 
+import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from ..dataset import Dataset
 from ..solvers.dense import largest_batched
-from ..solvers.iterative import Iterative
+from ..solvers.iterative import ConvergenceWarning, Iterative
 from ..solvers.solver import Evidence, HeldOut, Solver, System
 from ..solvers.span import exact_solver, is_wide
 from ..solvers.submodels import Partition, Submodels
@@ -212,8 +213,19 @@ class Sampled(Inference):
 class Iterated(Sampled):
     """Conjugate gradients."""
 
-    def solver(self, system: System) -> Solver:
+    def solver(self, system: System) -> Iterative:
         return Iterative(system)
+
+    def predictor(self, prior: Prior) -> Predictor:
+        predictor = Exact(prior, solver := self.solver(prior.system(self.data)))
+        if solver.improves_on_subset(predictor.trend.residual, predictor.trend.solved_residual):
+            return predictor
+        message = (
+            f"The iterative solver does no better than the exact one on {len(self.subset.data):,} "
+            f'of the {len(self.data):,} rows, which is used instead. Try solver="vecchia".'
+        )
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return self.subset.predictor(prior)
 
     @property
     def takes_any_kernel(self) -> bool:

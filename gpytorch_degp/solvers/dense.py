@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ..rows import Rows
 from .blocked import factorise_, invert_
@@ -32,6 +33,9 @@ LEAST_TILE = 128  # rows; smaller ones would be all overhead
 CPU_WORKSPACE, GPU_WORKSPACE = 2**25, 2**27  # numbers that a tile's temporaries may take
 CPU_BATCHED, GPU_BATCHED = 300, 2000  # rows; past these, one matrix keeps the device busy
 
+Graphs = dict[int, GradientEdge]
+"""By the tile's number; unlike the tile itself, these hold none of its entries."""
+
 
 class Dense(Solver):
     """O(N³) time, and one N×N matrix of memory."""
@@ -45,7 +49,9 @@ class Dense(Solver):
     def evidence(self, B: Tensor) -> Evidence:
         system, data = self.system, self.system.data
         if len(data) > tile_size(system) and system.noise.ndim == 1:
-            logdet, gram = _TiledTerms.apply(system, system.noise, B, *system.parameters)
+            logdet, gram = _TiledTerms.apply(
+                system, torch.is_grad_enabled(), system.noise, B, *system.parameters
+            )
             return Evidence(logdet, gram, len(data))
         K = torch.cat([system.covariance.cross(rows, data.blocks) for rows in data.blocks], -2)
         prior, B = K.diagonal(dim1=-2, dim2=-1).clone(), B.expand(*K.shape[:-2], -1, -1)
@@ -72,10 +78,14 @@ class Dense(Solver):
 
 def tile_size(system: System) -> int:
     """The most rows whose covariance and its gradient fit in the workspace."""
+    size = max(math.isqrt(_affordable_entries(system)), LEAST_TILE)
+    return min(size, CPU_TILE) if system.noise.device.type == "cpu" else size
+
+
+def _affordable_entries(system: System) -> int:
     data, on_cpu = system.data, system.noise.device.type == "cpu"
     copies = system.covariance.copies(data.dim) * 3 ** max(data.max_order - 1, 0)
-    size = max(math.isqrt((CPU_WORKSPACE if on_cpu else GPU_WORKSPACE) // copies), LEAST_TILE)
-    return min(size, CPU_TILE) if on_cpu else size
+    return (CPU_WORKSPACE if on_cpu else GPU_WORKSPACE) // copies
 
 
 def largest_batched(device: torch.device) -> int:
@@ -93,12 +103,20 @@ def upper_tiles(system: System) -> Iterator[tuple[Rows, Rows, slice, slice]]:
 
 
 @torch.no_grad()
-def _factorised(system: System) -> tuple[Tensor, float]:
-    """L, of which only the lower triangle is valid, and the least nugget with which it exists."""
+def _factorised(system: System, graphs: Graphs | None = None) -> tuple[Tensor, float]:
+    """L, of which only the lower triangle is valid, and the least nugget with which it exists.
+
+    Any `graphs` gets those of as many tiles as fit in the workspace.
+    """
     K, nugget = system.noise.new_empty(len(system.data), len(system.data)), NUGGET
     while nugget <= MAX_NUGGET:
-        for a, b, i, j in upper_tiles(system):
-            K[i, j] = system.covariance.matrix(a, b)
+        room = 0 if graphs is None else _affordable_entries(system)
+        for number, (a, b, i, j) in enumerate(upper_tiles(system)):
+            with torch.set_grad_enabled((room := room - a.size * b.size) >= 0):
+                tile = system.covariance.matrix(a, b)
+            K[i, j] = tile
+            if graphs is not None and tile.requires_grad:
+                graphs[number] = get_gradient_edge(tile)
         K.diagonal().add_(padding(system.noise, K.diagonal(), nugget))
         if not (len(K) and factorise_(K.mT)):
             return K.mT, nugget
@@ -109,12 +127,15 @@ def _factorised(system: System) -> tuple[Tensor, float]:
 class _TiledTerms(torch.autograd.Function):
     """`gaussian_terms` in one N×N array, which holds K, then L, then K⁻¹.
 
-    Each tile is computed again for the gradient, so that no N×N graph is kept.
+    Tiles whose graphs do not fit in the workspace are computed again for the gradient.
     """
 
     @staticmethod
-    def forward(ctx: Any, system: System, noise: Tensor, B: Tensor, *parameters: Tensor) -> Any:
-        L, ctx.nugget = _factorised(system)
+    def forward(
+        ctx: Any, system: System, tracked: bool, noise: Tensor, B: Tensor, *parameters: Tensor
+    ) -> Any:
+        ctx.graphs = {}
+        L, ctx.nugget = _factorised(system, ctx.graphs if tracked else None)
         white = whiten(B, L)
         ctx.system, ctx.factor = system, L
         ctx.save_for_backward(white, *parameters)
@@ -131,14 +152,14 @@ class _TiledTerms(torch.autograd.Function):
         inverse = invert_(L[None])[0].mT
         of_noise = of_logdet * inverse.diagonal() - (alpha * of_B).sum(0) / 2
         totals = [torch.zeros_like(parameter) for parameter in parameters]
-        for a, b, i, j in upper_tiles(ctx.system) if parameters else ():
+        for number, (a, b, i, j) in enumerate(upper_tiles(ctx.system) if parameters else ()):
             with torch.enable_grad():
-                tile = ctx.system.covariance.matrix(a, b)
+                tile = ctx.graphs.pop(number, None) or ctx.system.covariance.matrix(a, b)
             left, right = alpha[None, :, i], of_B[None, :, j]
             of_tile = slope_in_place(inverse[None, i, j], of_logdet, left, right)[0]
             if a is b:
                 folded(of_tile).diagonal().mul_(1 + ctx.nugget)
-            if tile.requires_grad:
-                parts = torch.autograd.grad(tile, parameters, of_tile, materialize_grads=True)
+            if isinstance(tile, GradientEdge) or tile.requires_grad:
+                parts = torch.autograd.grad([tile], parameters, [of_tile], materialize_grads=True)
                 totals = [total + part for total, part in zip(totals, parts, strict=True)]
-        return None, of_noise, of_B, *totals
+        return None, None, of_noise, of_B, *totals

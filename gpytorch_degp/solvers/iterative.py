@@ -56,6 +56,18 @@ class Iterative(Solver):
         weights = self.solve(B)
         return [(weights, B), (B - symmetric(self._multiply, weights), weights)]
 
+    def improves_on_subset(self, residual: Tensor, weights: Tensor) -> bool:
+        """Whether `weights` clearly match the rows better than the exact solution on a subset.
+
+        Rounding, a nugget or too few iterations can all prevent that. Any values are the judge.
+        """
+        if len(data := self.system.data) <= SUBSET_ROWS:
+            return True
+        both = torch.stack([weights, self._start(residual[None])[0]])
+        errors = (residual - self._product(both) - self.system.noise * both) * self._scale
+        own, subset = (errors[:, data.orders == 0] if data.valued_points else errors).norm(dim=-1)
+        return bool(own < subset / 2 or own < TARGET * (residual * self._scale).norm())
+
     def _multiply(self, V: Tensor) -> Tensor:
         return self._product(V) + self._padding * V
 

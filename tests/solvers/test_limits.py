@@ -6,11 +6,12 @@ import psutil
 import pytest
 import torch
 
-from gpytorch_degp import DerivativeGP, Observed, Partial
+from gpytorch_degp import ConvergenceWarning, DerivativeGP, Observed, Partial
+from gpytorch_degp.models import derivative_gp
 from gpytorch_degp.observations import Layout, _observed_table
-from gpytorch_degp.solvers import blocked, cholesky, dense, memory
+from gpytorch_degp.solvers import blocked, cholesky, dense, iterative, memory
 
-from ..helpers import sample
+from ..helpers import rmse, sample, smooth
 from ..released import Gaussian
 
 CPU = torch.device("cpu")
@@ -65,6 +66,24 @@ def test_the_iterative_solver_refuses_too_many_points(monkeypatch):
     X, y, G = sample(8000, 2)
     with pytest.raises(MemoryError, match=r"24,000 rows.*vecchia"):
         DerivativeGP(X, y, grad=G, solver="iterative").predict(X[:1])
+
+
+@pytest.mark.parametrize("iterations", [1, 200])
+def test_the_iterative_solver_is_never_worse_than_its_subset(iterations, monkeypatch):
+    for module in iterative, derivative_gp:
+        monkeypatch.setattr(module, "SUBSET_ROWS", 120)
+    monkeypatch.setattr(iterative, "RANK", iterations)
+    monkeypatch.setattr(iterative, "MAX_ITERATIONS", iterations)
+    (X, y, G), test = sample(200, 3), sample(100, 3, seed=1)[:2]
+    model = DerivativeGP(X, y, grad=G, solver="iterative")
+    model.covar_module.base_kernel.lengthscale = 0.4
+    subset = model.inference.training.data
+    alone = DerivativeGP(subset.points, smooth(subset.points), grad=subset.gradients())
+    alone.load_state_dict(model.state_dict())
+    with pytest.warns(ConvergenceWarning) as caught:
+        ratio = rmse(model, *test) / rmse(alone, *test)
+    replaced = any("used instead" in str(each.message) for each in caught)
+    assert (replaced and abs(ratio - 1) < 1e-6) if iterations == 1 else ratio < 0.5
 
 
 def test_nan_is_a_failure_even_if_the_library_does_not_say_so(monkeypatch):
