@@ -7,13 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from gpytorch_degp import DerivativeGP, MultiSubmodel, fit
 
 from .data_files import airfoils, split
-from .functions import FUNCTIONS, Function, errors
+from .functions import FUNCTIONS, Function
 from .measuring import in_new_process, peak_bytes
 from .speed import lapack_seconds
 
@@ -53,10 +53,10 @@ RUNS = {  # the problem, the number of points, and the solver
 }
 
 
-def data_for(name: str, n: int) -> list[Tensor]:
+def data_for(name: str, n: int, seed: int) -> list[Tensor]:
     if name == "airfoils":
-        return split(airfoils(), n, 0, TESTED)
-    return [*PROBLEMS[name].sample(n, 1000), *PROBLEMS[name].sample(TESTED, 99)[:2]]
+        return split(airfoils(), n, seed, TESTED)
+    return [*PROBLEMS[name].sample(n, 1000 + seed), *PROBLEMS[name].sample(TESTED, 99)[:2]]
 
 
 def model_for(solver: str, X: Tensor, y: Tensor, G: Tensor) -> DerivativeGP | MultiSubmodel:
@@ -70,18 +70,20 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return work(), time.perf_counter() - start
 
 
-def run(name: str, n: int, solver: str, device: str) -> str:
-    *train, X, y = (part.to(device) for part in data_for(name, n))
-    few = VARIANCES.get(solver, TESTED)
+def run(name: str, n: int, solver: str, device: str, seed: int) -> str:
+    *train, X, y = (part.to(device) for part in data_for(name, n, seed))
+    few, truth = VARIANCES.get(solver, TESTED), y.cpu().numpy()
     with warnings.catch_warnings(record=True) as caught:
         model, building = timed(partial(model_for, solver, *train))
         fitting = timed(partial(fit, model, progress=False))[1]
-        (rmse, coverage), predicting = timed(partial(errors, model, X[:few], y[:few]))
-        if few < TESTED:
-            rmse, coverage = (model.posterior(X).mean[:, 0] - y).square().mean().sqrt(), torch.nan
+        factorising = timed(model.predictor)[1]
+        (mean, std), predicting = timed(partial(model.predict, X[:few], return_std=True))
+        coverage = np.mean(np.abs(mean - truth) < 1.96 * std) if few == TESTED else np.nan
+        squares = np.sort(((mean if few == TESTED else model.predict(X)) - truth) ** 2)
+    whole, but_one = (np.sqrt(part.mean()) / truth.std() for part in (squares, squares[:-1]))
     return (
-        f"| {name} | {n} | {solver} | {rmse / y.std():.2g} | {coverage:.0%} "
-        f"| {building + fitting:.1f} | {1e3 * predicting / few:.2f} "
+        f"| {name} | {n} | {solver} | {whole:.2g} | {but_one:.2g} | {coverage:.0%} "
+        f"| {building + fitting + factorising:.1f} | {1e3 * predicting / few:.2f} "
         f"| {peak_bytes(device) / 2**30:.2f} | {model.described()} | {len(caught)} |"
     )
 
@@ -90,12 +92,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(RUNS))
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     print(f"LAPACK's potrf + potri on 2,100 rows takes {lapack_seconds(2100):.3f} s.")
     print(
-        "| Problem | n | Solver | RMSE/std | Coverage | Building and fit, s "
+        "| Problem | n | Solver | RMSE/std | Without the worst point | Coverage | Setting up, s "
         "| Mean and variance, ms | Peak GiB | Structure | Warnings |"
     )
     for part in arguments.parts:
         for each in RUNS[part]:
-            print(in_new_process(run, *each, arguments.device), flush=True)
+            print(in_new_process(run, *each, arguments.device, arguments.seed), flush=True)

@@ -53,10 +53,12 @@ class Nearby(Predictor):
         self.piece_points *= torch.distributed.get_world_size() if distributed else 1
 
     def mean(self, rows: Rows) -> Tensor:
+        def of_neighbours(piece: Rows) -> Tensor:
+            around = self.around(piece.X)
+            return (around.cross(piece) @ around.coefficients.mT).flatten()
+
         flat = rows.terms.unbatched()
-        around = self.around(flat.X)
-        local = around.cross(flat) @ around.coefficients.mT
-        total = self.trend.mean(flat) + local.flatten()
+        total = self.trend.mean(flat) + self.in_pieces(of_neighbours, flat)
         return rows.totals(total.view(*rows.terms.batch_shape, rows.terms.size))
 
     def explained(self, rows: Rows) -> Factors:
