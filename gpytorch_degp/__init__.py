@@ -1,5 +1,6 @@
 """Gaussian processes that learn from derivatives, for GPyTorch and BoTorch."""
 
+from . import uq
 from .diagnostics import check_gradients
 from .exporting import export
 from .fitting import DistrustWarning, FitReport, fit
@@ -54,4 +55,5 @@ __all__ = [
     "load",
     "observe",
     "save",
+    "uq",
 ]

@@ -26,6 +26,13 @@ def labels_of(X: ArrayLike, one_point: bool = False) -> Labels:
     return Labels(columns=list(X.index)) if one_point else Labels(rows=list(X.index))
 
 
+def output_name(values: ArrayLike) -> Any:
+    """Of a series, or of a frame's only column; or else `None`."""
+    if not hasattr(values, "iloc"):
+        return None
+    return values.name if values.ndim == 1 else next(iter(values.columns), None)
+
+
 def in_column_order(data: ArrayLike, name: str, columns: Names) -> ArrayLike:
     """Points with their columns as in `columns`. Any others, such as the outputs, are dropped."""
     own = labels_of(data, one_point=len(columns or ()) > 1).columns

@@ -2,11 +2,12 @@
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 
-from gpytorch_degp import Directional, Partial, leave_one_out, plots
+from gpytorch_degp import DerivativeGP, Directional, Partial, leave_one_out, observe, plots
 
-from .helpers import KINDS, build, close, moments, sample, smooth, tensor, well_conditioned
+from .helpers import KINDS, build, close, moments, sample, smooth, tensor, uniform, well_conditioned
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def test_slope_marks_have_the_measured_slopes(ax):
     order = X[:, 0].argsort()
     close(drawn(ax, "data")[:, 1], y[order])
     run, rise = np.array([np.diff(line.get_data())[:, 0] for line in ax.lines[-4:]]).T
-    close(tensor(rise / run), G[order, 0])
+    close(tensor(rise / run), G[order, 0], rtol=1e-6)
 
 
 @pytest.mark.parametrize("show", ["mean", "std", "error"])
@@ -55,9 +56,36 @@ def test_a_surface_shows_the_field_the_points_and_the_rays(show, ax):
     mean, std = moments(model, X)[..., 0]
     field = {"mean": mean, "std": std, "error": mean - smooth(X)}[show]
     close(tensor(ax.collections[0].zmax), field.max())
-    rays, points = ax.lines
-    close(tensor(points.get_xydata()), model.data.points[:, [2, 0]])
-    assert np.isnan(rays.get_xdata()).sum() == 27
+    close(drawn(ax, "data, projected"), model.data.points[:, [2, 0]])
+    arrows, slopes = ax.collections[1], model.data.gradients()[:, [2, 0]]
+    close(tensor(np.column_stack([arrows.U, arrows.V])), slopes / slopes.norm(dim=-1, keepdim=True))
+    assert "$x_{1}$=0.5" in ax.get_title()
+
+
+def test_other_derivatives_are_strokes(ax):
+    X, y, _ = sample(5, 2)
+    plots.plot_surface(
+        build("full", X, y, derivatives=observe(smooth, X, Directional([1, 2]))), ax=ax
+    )
+    strokes = drawn(ax, "other derivative").view(5, 3, 2)
+    run, rise = (strokes[:, 1] - strokes[:, 0]).mT
+    close(rise, 2 * run)
+
+
+@pytest.mark.parametrize("plot", [plots.plot_slice, plots.plot_surface, plots.plot_leave_one_out])
+def test_names_logarithmic_axes_and_a_legend_that_is_clear_of_the_data(plot):
+    unit = uniform(12, 3).numpy()
+    X = pd.DataFrame({"load": 1e4 ** unit[:, 0], "span": unit[:, 1], "depth": 2.5})
+    X["metal"] = pd.Categorical(["steel"] * 12)
+    ax = plot(DerivativeGP(X, (X.load * (1 + X.span)).rename("stress"), output_warp="log"))
+    ax.figure.canvas.draw()
+    words = ax.get_xlabel() + ax.get_ylabel() + ax.get_title()
+    assert ax.get_xscale() == "log" and "stress" in words
+    assert ax.get_yscale() == ("linear" if plot is plots.plot_surface else "log")
+    if plot is not plots.plot_leave_one_out:
+        assert ax.get_xlabel() == "load" and "depth=2.5, metal=steel" in words
+        assert not ax.get_legend().get_window_extent().overlaps(ax.get_window_extent())
+    plt.close(ax.figure)
 
 
 def test_submodels_and_weights(ax):

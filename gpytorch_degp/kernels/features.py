@@ -18,6 +18,10 @@ from .symmetric import Symmetric
 from .translate import RationalQuadratic
 
 
+class NoSpectrumError(NotImplementedError):
+    """A kernel has no known random features."""
+
+
 def random_features(covariance: Covariance, X: Tensor, count: int) -> Function:
     """φ: `(..., n, d)` → `(..., n, count)`, for points like `X`. Uses torch's random state."""
     match covariance:
@@ -59,7 +63,7 @@ def random_features(covariance: Covariance, X: Tensor, count: int) -> Function:
             phases = 2 * math.pi * torch.rand_like(weights)
             return lambda x: (2 * weights).sqrt() * torch.cos(x @ frequencies.mT + phases)
     name = type(getattr(covariance, "kernel", None)).__name__
-    raise NotImplementedError(
+    raise NoSpectrumError(
         f"Pathwise samples need a spectrum, and {name} has none known. Use posterior(X).rsample()."
     )
 

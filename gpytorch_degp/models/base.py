@@ -53,6 +53,7 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
 
     data: Dataset
     columns: list[Any] | None
+    output: Any  # its name, if it has one
     covar_module: Kernel
     mean_module: Mean
     likelihood: Noise

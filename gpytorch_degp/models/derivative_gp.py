@@ -17,7 +17,7 @@ from ..dataset import Dataset
 from ..kernels.parts import swapped_axes
 from ..kernels.terms import Terms
 from ..kernels.warps import AsinhWarp, KumaraswamyWarp
-from ..labels import Names, labels_of
+from ..labels import Names, labels_of, output_name
 from ..observations import Bounded, Observed, Table, copied
 from ..rows import Rows
 from ..solvers.iterative import SUBSET_ROWS
@@ -78,6 +78,7 @@ class DerivativeGP(UpdatableModel):
     bounds: Sequence[Table] = ()
     neighbours: int | None = None
     distributed = False
+    output = None
 
     @torch.inference_mode(False)  # parameters made in that mode could never be trained
     def __init__(
@@ -116,7 +117,7 @@ class DerivativeGP(UpdatableModel):
         device, labels = common_device({"train_X": train_X, **given}), labels_of(train_X)
         categories = categories_in(train_X, declared=[*as_list(cat_dims), fidelity_dim])
         X = as_points(with_codes(train_X, categories), "train_X", device=device)
-        self.columns = labels.columns
+        self.columns, self.output = labels.columns, output_name(train_Y)
         self.roles = Roles.of(cat_dims, fidelity_dim, train_X, X.shape[-1], categories)
         tables, bounds = self._tables_at(X, labels, given, derivatives)
         if any(table.batch_shape for table in tables):

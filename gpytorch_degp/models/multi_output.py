@@ -223,14 +223,14 @@ def for_each_output(function: Callable[..., T]) -> Callable[..., Any]:
     """Lets a function of one model take a `MultiOutputGP`, and give a list."""
 
     @wraps(function)
-    def listing(model: DerivativeModel | MultiOutputGP) -> T | list[T]:
+    def listing(model: DerivativeModel | MultiOutputGP, *args: Any, **options: Any) -> T | list[T]:
         check_model(model)
         if not isinstance(model, MultiOutputGP):
-            return function(model)
+            return function(model, *args, **options)
         results = []
         for i, own in enumerate(model):
             with naming_output(model.outputs, i):
-                results.append(function(own))
+                results.append(function(own, *args, **options))
         return results
 
     return listing

@@ -43,6 +43,7 @@ class MultiSubmodel(UpdatableModel):
 
     data = _of_model("data")
     columns = _of_model("columns")
+    output = _of_model("output")
     covar_module = _of_model("covar_module")
     mean_module = _of_model("mean_module")
     likelihood = _of_model("likelihood")

@@ -72,6 +72,22 @@ class Nearby(Predictor):
         white = rows.collect(white.unflatten(0, (*rows.terms.batch_shape, rows.terms.size)))
         return [(-white, white)]
 
+    def estimate(self, rows: Rows) -> "_Estimate":
+        """The weights of the data in the prediction of plain `rows`."""
+        system, flat = self.system, rows.unbatched()
+        around, shape = self.around(flat.X), (*rows.batch_shape, rows.shape[0])
+        weights, index = around.solve(around.cross(flat)), around.all.index
+        noise = system.noise[index] + NUGGET * system.covariance.diagonal(around.rows)
+        noise = (weights * noise[:, None].sqrt()).unflatten(0, shape)
+        near = system.data.rows(around.cells.unflatten(0, shape).flatten(-3, -2))
+        weights = weights.unflatten(0, shape)
+        if len(near.slots) == 1:  # a neighbour's rows add up to one operator, which saves d²
+            table = weights.unflatten(-1, around.rows.shape).transpose(-3, -2).flatten(-4, -3)
+            identity = torch.ones_like(table.flatten(0, -3)[0, :, 0]).diag()
+            near, weights = near.combined(table), identity.repeat(1, around.rows.shape[0])
+            weights = weights.expand(*shape, -1, -1)
+        return _Estimate(near, weights, index.unflatten(0, shape), noise)
+
     def piece_rows(self, rows: Rows) -> int:
         return max(self.piece_points // rows.batch_shape.numel(), 1) * rows.terms.width
 
@@ -186,27 +202,12 @@ class _Errors(Covariance):
         sizes = [count * (r.size if data.max_order == 1 else r.shape[0] * width) for r in (a, b)]
         batch = torch.broadcast_shapes(a.batch_shape, b.batch_shape).numel()
         require_memory(COPIES * batch * sizes[0] * sizes[1], data, "smaller batches of points")
-        left = self._estimate(a)
-        right = left if b is a else self._estimate(b)
+        left = self.predictor.estimate(a)
+        right = left if b is a else self.predictor.estimate(b)
         one = left.applied(kernel.matrix(left.rows, b))
         other = one if b is a else right.applied(kernel.matrix(right.rows, a))
         both = left.applied(right.applied(kernel.matrix(right.rows, left.rows)).mT)
         return one + other.mT - both - _shared_noise(left, right)
-
-    def _estimate(self, rows: Rows) -> _Estimate:
-        system, flat = self.predictor.system, rows.unbatched()
-        around, shape = self.predictor.around(flat.X), (*rows.batch_shape, rows.shape[0])
-        weights, index = around.solve(around.cross(flat)), around.all.index
-        noise = system.noise[index] + NUGGET * system.covariance.diagonal(around.rows)
-        noise = (weights * noise[:, None].sqrt()).unflatten(0, shape)
-        near = system.data.rows(around.cells.unflatten(0, shape).flatten(-3, -2))
-        weights = weights.unflatten(0, shape)
-        if len(near.slots) == 1:  # a neighbour's rows add up to one operator, which saves d²
-            table = weights.unflatten(-1, around.rows.shape).transpose(-3, -2).flatten(-4, -3)
-            identity = torch.ones_like(table.flatten(0, -3)[0, :, 0]).diag()
-            near, weights = near.combined(table), identity.repeat(1, around.rows.shape[0])
-            weights = weights.expand(*shape, -1, -1)
-        return _Estimate(near, weights, index.unflatten(0, shape), noise)
 
 
 def _shared_noise(left: _Estimate, right: _Estimate) -> Tensor:

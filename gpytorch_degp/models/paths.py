@@ -1,5 +1,6 @@
 """Posterior sample functions for BoTorch's `draw_matheron_paths`."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -7,17 +8,22 @@ from botorch.sampling.pathwise import SamplePath
 from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths
 from torch import Tensor
 
-from ..calculus import Function, applied_flat
+from ..arrays import ArrayLike
+from ..calculus import applied_flat
 from ..kernels.features import random_features
-from ..rows import Rows
+from ..operators import Operator
+from ..rows import Rows, piece_size
 from ..solvers.cholesky import unwhiten, whiten
 from .base import DerivativeModel
 from .ensemble import Ensemble
 from .nearby import Nearby
 from .predictors import Conditioned, Exact, Predictor
-from .unwarped import Unwarped
+from .unwarped import Unwarped, composition
 
 FEATURES = 4096
+
+Paths = Callable[[Rows], Tensor]
+"""Sample functions in a predictor's units. They give `(..., rows.size)`."""
 
 
 class _LatentPaths:
@@ -40,51 +46,90 @@ class _LatentPaths:
             data = torch.cat([predictor.solver.solve(data - shift @ trend.basis), shift], -1)
         self.weights = torch.cat([amplitudes, -data], -1).view(*sample_shape, -1)
 
-    def __call__(self, X: Tensor) -> Tensor:
-        predictor, rows = self.predictor, Rows(X)
+    def __call__(self, rows: Rows) -> Tensor:
+        predictor, plain = self.predictor, rows.terms
         if isinstance(predictor, Ensemble):
-            terms = [predictor.data_weights(rows.unbatched())[0].unflatten(0, X.shape[:-1])]
+            linear = predictor.data_weights(plain.unbatched())[0]
+            terms = [rows.collect(linear.unflatten(0, (*plain.batch_shape, plain.size)))]
         else:
             terms = [
                 predictor.kernel.cross(rows, predictor.data.blocks),
                 predictor.prior.basis(rows),
             ]
-        table = torch.cat([self.features(X), *terms], -1)
-        return predictor.mean(rows) + torch.einsum("...nf,...f->...n", table, self.weights)
+        table = torch.cat([applied_flat(self.features, rows), *terms], -1)
+        return predictor.mean(rows) + _by_path(table, self.weights)
 
 
-def _drawn(predictor: Predictor, sample_shape: torch.Size) -> Function:
-    """Sample functions in the predictor's units, `(..., n, d)` → `(..., n)`."""
+class _NearbyPaths:
+    """The same, with the prior sample only evaluated at each point's neighbours."""
+
+    def __init__(self, predictor: Nearby, sample_shape: torch.Size) -> None:
+        self.predictor, like = predictor, predictor.residual
+        self.features = random_features(predictor.kernel, predictor.data.points, FEATURES)
+        self.weights = like.new_empty(*sample_shape, FEATURES + predictor.trend.size).normal_()
+        self.noise = like.new_empty(sample_shape.numel(), len(like)).normal_()
+        self.numbers = torch.arange(len(self.noise), device=like.device).view(*sample_shape, 1, 1)
+
+    def __call__(self, rows: Rows) -> Tensor:
+        predictor, plain = self.predictor, rows.terms
+        estimate = predictor.estimate(plain)
+        errors = applied_flat(self.features, plain)
+        errors = errors - estimate.applied(applied_flat(self.features, estimate.rows))
+        table = torch.cat([rows.collect(errors), *(w for _, w in predictor.explained(rows))], -1)
+        noise = estimate.noise @ self.noise[self.numbers, estimate.index, None]
+        return predictor.mean(rows) + _by_path(table, self.weights) - rows.totals(noise.flatten(-3))
+
+
+def _by_path(table: Tensor, weights: Tensor) -> Tensor:
+    return torch.einsum("...nf,...f->...n", table, weights)
+
+
+def _drawn(predictor: Predictor, sample_shape: torch.Size) -> Paths:
     if isinstance(predictor, Unwarped):
-        latent = _drawn(predictor.latent, sample_shape)
-        return lambda X: predictor.prior.restored(latent(X))
+        latent, restored = _drawn(predictor.latent, sample_shape), predictor.prior.restored
+        return lambda rows: rows.totals(
+            rows.terms.flatten(composition(restored, latent, rows.terms, 0)(rows.terms))
+        )
+    if isinstance(predictor, Nearby):
+        return _NearbyPaths(predictor, sample_shape)
     if not isinstance(predictor, Conditioned):
         return _LatentPaths(predictor, sample_shape)
-    base, rows = _drawn(predictor.base, sample_shape), predictor.rows
-    sampled = applied_flat(lambda X: base(X).reshape(-1, len(X)).mT, rows).mT
-    errors = sampled - predictor.base.mean(rows)
+    base, given = _drawn(predictor.base, sample_shape), predictor.rows
+    errors = base(given).reshape(-1, given.size) - predictor.base.mean(given)
     errors = (errors + predictor.variances.sqrt() * torch.randn_like(errors)) * predictor.seen
     weights = (predictor.surprise - whiten(errors, predictor.factor)).view(*sample_shape, -1)
-
-    def updated(X: Tensor) -> Tensor:
-        gain = predictor.explained(Rows(X))[-1][0]
-        return base(X) + torch.einsum("...nr,...r->...n", gain, weights)
-
-    return updated
+    return lambda rows: base(rows) + _by_path(predictor.explained(rows)[-1][0], weights)
 
 
 class PosteriorPaths(SamplePath):
     """Functions drawn from a model's posterior, in the user's units."""
 
-    def __init__(self, predictor: Predictor, sample_shape: torch.Size) -> None:
+    def __init__(self, model: DerivativeModel, sample_shape: torch.Size) -> None:
         super().__init__()
-        self.paths = _drawn(predictor, sample_shape)
-        self.offset, self.unit = predictor.offset, predictor.unit
+        predictor = model.predictor()
+        if predictor.latent is not predictor.root and not model.bounds:
+            predictor = model.new_predictor(predictor.prior)  # each update would slow every call
+        self._paths, self._rows = _drawn(predictor, sample_shape), model._rows
+        self._offset, self._unit = predictor.offset, predictor.unit
+        root = predictor.root
+        self._columns = (
+            FEATURES * root.count if isinstance(root, Nearby) else FEATURES + len(root.data)
+        )
 
-    def forward(self, X: Tensor) -> Tensor:
-        """`(..., n, d)` → `(..., n)`. As in BoTorch, the batch broadcasts with the paths."""
-        with torch.set_grad_enabled(X.requires_grad and torch.is_grad_enabled()):
-            return self.offset + self.unit * self.paths(X.double())
+    def forward(
+        self, X: ArrayLike, operators: Operator | Iterable[Operator] | None = None
+    ) -> Tensor:
+        """Each function at `X`, `(..., n, d)`. As in BoTorch, that batch broadcasts with the paths.
+
+        Returns:
+            `(*sample_shape, n)`, or `(*sample_shape, n, k)` with k `operators`.
+        """
+        rows = self._rows(X, operators)
+        size = piece_size(self._columns * rows.batch_shape.numel(), rows.X.device)
+        with torch.set_grad_enabled(rows.requires_grad and torch.is_grad_enabled()):
+            flat = torch.cat([self._paths(piece) for piece in rows.split(size)], -1)
+            table = self._unit * rows.unflatten(flat) + self._offset * rows.value_part()
+        return table[..., 0] if operators is None else table
 
     def set_ensemble_as_batch(self, ensemble_as_batch: bool) -> None:
         """BoTorch's hook for fully Bayesian models, which these are not."""
@@ -95,10 +140,4 @@ class PosteriorPaths(SamplePath):
 def _draw(model: DerivativeModel, *, sample_shape: torch.Size, **_: Any) -> PosteriorPaths:
     if model.batch_shape:
         raise NotImplementedError("Pathwise samples do not support a batch of fantasy models.")
-    if isinstance((predictor := model.predictor()).root, Nearby):
-        raise NotImplementedError(
-            'solver="vecchia" gives no pathwise samples. Use posterior(X).rsample().'
-        )
-    if predictor.latent is not predictor.root and not model.bounds:
-        predictor = model.new_predictor(predictor.prior)  # each update would differentiate the last
-    return PosteriorPaths(predictor, torch.Size(sample_shape))
+    return PosteriorPaths(model, torch.Size(sample_shape))

@@ -8,7 +8,7 @@ from itertools import chain, starmap
 import torch
 from torch import Tensor
 
-from ..calculus import chain_rule, elementwise_derivatives, operator_polynomials
+from ..calculus import Function, chain_rule, elementwise_derivatives, operator_polynomials
 from ..kernels.covariance import Covariance, Pairing
 from ..rows import Rows, Slot
 from ..solvers.solver import Factors
@@ -51,7 +51,7 @@ class Unwarped(Predictor):
 
     def quantile(self, rows: Rows, mean: Tensor, reach: Tensor) -> Tensor:
         """Values follow g, which keeps them in its range; derivatives are normal."""
-        centre = self._latent_table(Rows(rows.X), [])[..., 0]
+        centre = self.latent.in_pieces(self.latent.mean, Rows(rows.X))[..., None]
         slope = elementwise_derivatives(self.prior.restored, centre, 1)[1]
         is_value = (rows.value_part() == 1) & (~rows.summed if isinstance(rows, Sums) else True)
         steps = torch.where(is_value, reach, 0) / slope
@@ -67,22 +67,31 @@ class Unwarped(Predictor):
         return self._composed(rows, order)(rows)
 
     def _composed(self, rows: Rows, order: int) -> Callable[[Rows], Tensor]:
-        """`applied` for any of the slots of `rows`, which share their derivatives of μ and g."""
-        centre = self._latent_table(Rows(rows.X), [])[..., 0]
-        terms = elementwise_derivatives(self.prior.restored, centre, order + len(rows.slots))
-        along = cache(lambda *rays: self._latent_table(rows, list(rays)))
+        return composition(self.prior.restored, self.latent.mean, rows, order)
 
-        def applied(some: Rows) -> Tensor:
-            parts = chain_rule(some, centre, lambda rays: along(*rays))
-            pairs = (zip(operator_polynomials(p), terms[order:], strict=False) for p in parts)
-            return reduce(torch.add, (c[..., 0] * term for c, term in chain(*pairs)))
 
-        return applied
+def composition(
+    outer: Function, inner: Callable[[Rows], Tensor], rows: Rows, order: int
+) -> Callable[[Rows], Tensor]:
+    """Applies any of the slots of `rows` to g∘z, where g is the derivative of `outer` of `order`.
 
-    def _latent_table(self, rows: Rows, rays: list[Tensor]) -> Tensor:
-        """μ's derivative along `rays`, `(..., n, k, 1)`."""
-        part = replace(rows, slots=tuple(map(Slot, rays)))
-        return part.unflatten(self.latent.mean(part))[..., None]
+    `inner` applies rows to z. The results, `(..., n, k or 1)`, share the derivatives of both.
+    """
+
+    @cache
+    def along(*rays: Tensor) -> Tensor:
+        part = replace(rows, slots=tuple(map(Slot, rays))) if rays else Rows(rows.X)
+        return part.unflatten(inner(part))[..., None]
+
+    centre = along()[..., 0]
+    terms = elementwise_derivatives(outer, centre, order + len(rows.slots))
+
+    def applied(some: Rows) -> Tensor:
+        parts = chain_rule(some, centre, lambda rays: along(*rays))
+        pairs = (zip(operator_polynomials(part), terms[order:], strict=False) for part in parts)
+        return reduce(torch.add, (c[..., 0] * term for c, term in chain(*pairs)))
+
+    return applied
 
 
 @dataclass

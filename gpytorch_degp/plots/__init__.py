@@ -1,27 +1,31 @@
 """Pictures of what a model believes. Each takes and returns axes. Needs the `plot` extra.
 
+Axes carry the names of the data's columns, and are logarithmic where the model or the design is.
+
 For a `MultiOutputGP`, `output=` picks one output by name or number. Without it, each output gets
 its own axes, and `ax` and `truth` hold one for each.
 """
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
-import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
-from matplotlib.colors import CenteredNorm
+from matplotlib.colors import CenteredNorm, LogNorm
+from matplotlib.ticker import LogLocator
+from numpy import geomspace
 from torch import Tensor
 
 from ..arrays import ArrayLike
-from ..labels import Names
 from ..models import MultiSubmodel
 from ..models.base import DerivativeModel
 from ..models.posterior import Posterior
 from ..observations import observe
-from ..operators import SUMS, Operator, Partial
+from ..operators import Operator, Partial
 from ..validation import Z_95, leave_one_out
+from .marks import draw_design, draw_groups, draw_slopes
 from .outputs import per_output
-from .view import Bounds, View, arrays
+from .style import add_legend, arrays, axes_for, set_title
+from .view import Bounds, View, label_of, output_scale
 
 __all__ = ["plot_leave_one_out", "plot_slice", "plot_submodels", "plot_surface", "plot_weights"]
 
@@ -29,6 +33,7 @@ Truth = Callable[[Tensor], Tensor]
 
 VALUE = Partial()
 CURVE_POINTS, GRID_POINTS = 400, 60
+LEVELS, TAILS = 20, [0.025, 0.975]
 
 
 @per_output
@@ -53,8 +58,8 @@ def plot_slice(
         truth: f as a torch function of `(n, d)`, to draw beside the model.
         ax: Where to draw. By default, a new figure.
     """
-    view, ax = View(model, [axis], at, [bounds]), ax or plt.subplots()[1]
-    X = view.grid(CURVE_POINTS)
+    view, ax = View(model, [axis], at, [bounds]), axes_for(ax)
+    X = _line(ax, view, label_of(operator, model), output_scale(model, operator))
     _band(ax, X[:, axis], model.posterior(X, operators=operator), "C0", "mean, 95% band")
     if truth is not None:
         (true,) = observe(truth, X, operator)
@@ -65,9 +70,9 @@ def plot_slice(
             ax.plot(*arrays(points[:, axis], values), "ko", markersize=4, label="data", zorder=4)
         points, slopes = view.measured(Partial(*operator.axes, axis))
         if len(points):
-            _slope_marks(ax, points[:, axis], model.posterior(points, operators=operator), slopes)
-    ax.set(xlabel=view.name(axis), ylabel=_label(operator, model.columns))
-    ax.legend(fontsize="x-small")
+            heights = model.posterior(points, operators=operator).mean
+            draw_slopes(ax, points[:, axis], heights, slopes)
+    add_legend(ax)
     return ax
 
 
@@ -83,7 +88,9 @@ def plot_surface(
     truth: Truth | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A map over two inputs, with the data's points and rays projected onto it.
+    """A map over two inputs, with the data projected onto it.
+
+    An arrow shows which way f rises at a point, and a stroke the ray of any other derivative.
 
     Args:
         show: The mean, the standard deviation, or the mean less `truth`.
@@ -91,18 +98,29 @@ def plot_surface(
     """
     if show not in ("mean", "std", "error") or (show == "error" and truth is None):
         raise ValueError(f'show is {show!r}; expected "mean", "std", or "error" with truth=f.')
-    view, ax = View(model, list(axes), at, bounds), ax or plt.subplots()[1]
+    view, ax = View(model, list(axes), at, bounds), axes_for(ax)
     X = view.grid(GRID_POINTS)
     posterior = model.posterior(X, operators=operator)
     field = (posterior.variance.sqrt() if show == "std" else posterior.mean)[:, 0]
     if show == "error" and truth is not None:
         field = field - observe(truth, X, operator)[0].values
     colours = {"mean": "viridis", "std": "Purples", "error": "RdBu_r"}[show]
-    norm = CenteredNorm() if show == "error" else None
-    filled = ax.contourf(*view.tables(X, field), 20, cmap=colours, norm=norm)
-    ax.figure.colorbar(filled, ax=ax)
-    view.draw_design(ax)
-    ax.set_title(f"{show} of {_label(operator, model.columns)}")
+    tables = [a.reshape(GRID_POINTS, -1) for a in arrays(*X[:, view.axes].mT, field)]
+    norm: Any = CenteredNorm() if show == "error" else None
+    levels: Any = LEVELS
+    if show != "error" and output_scale(model, operator) == "log" and 0 < field.min() < field.max():
+        norm, levels = LogNorm(), geomspace(tables[2].min(), tables[2].max(), LEVELS + 1)
+    filled = ax.contourf(*tables, levels, cmap=colours, norm=norm)
+    words = {"mean": "mean", "std": "standard deviation", "error": "error"}[show]
+    bar = ax.figure.colorbar(filled, ax=ax)
+    if isinstance(norm, LogNorm):
+        bar.set_ticks(LogLocator())
+    (x, y), (x_scale, y_scale) = view.axes, view.scales
+    ax.set(xlabel=view.name(x), xscale=x_scale, ylabel=view.name(y), yscale=y_scale, box_aspect=1)
+    draw_design(ax, view)
+    ax.set(xlim=view.limits[0], ylim=view.limits[1])
+    set_title(ax, f"{words} of {label_of(operator, model)}", view.held())
+    add_legend(ax)
     return ax
 
 
@@ -116,15 +134,14 @@ def plot_submodels(
     ax: Axes | None = None,
 ) -> Axes:
     """Each submodel's mean and 95% band, and the ensemble's mean. Arguments as for `plot_slice`."""
-    view, ax = View(model, [axis], at, [bounds]), ax or plt.subplots()[1]
-    X = view.grid(CURVE_POINTS)
+    view, ax = View(model, [axis], at, [bounds]), axes_for(ax)
+    X = _line(ax, view, label_of(operator, model), output_scale(model, operator))
     for k, posterior in enumerate(model.submodel_posteriors(X, operator)):
         _band(ax, X[:, axis], posterior, f"C{k}", f"submodel {k}")
     mean = model.posterior(X, operators=operator).mean[:, 0]
     ax.plot(*arrays(X[:, axis], mean), "k", linewidth=1, label="ensemble")
-    view.draw_groups(ax, model, lambda points: model.posterior(points, operators=operator).mean)
-    ax.set(xlabel=view.name(axis), ylabel=_label(operator, model.columns))
-    ax.legend(fontsize="x-small")
+    draw_groups(ax, view, model, lambda points: model.posterior(points, operators=operator).mean)
+    add_legend(ax)
     return ax
 
 
@@ -137,52 +154,38 @@ def plot_weights(
     ax: Axes | None = None,
 ) -> Axes:
     """Each submodel's weight along one input. The arguments are as for `plot_slice`."""
-    view, ax = View(model, [axis], at, [bounds]), ax or plt.subplots()[1]
-    X = view.grid(CURVE_POINTS)
+    view, ax = View(model, [axis], at, [bounds]), axes_for(ax)
+    X = _line(ax, view, "weight", "linear")
     for k, weight in enumerate(model.weights(X).unbind(-1)):
         ax.plot(*arrays(X[:, axis], weight), color=f"C{k}", label=f"submodel {k}")
-    view.draw_groups(ax, model, lambda points: model.weights(points).amax(-1))
-    ax.set(xlabel=view.name(axis), ylabel="weight")
-    ax.legend(fontsize="x-small")
+    draw_groups(ax, view, model, lambda points: model.weights(points).amax(-1))
+    add_legend(ax)
     return ax
 
 
 @per_output
 def plot_leave_one_out(model: DerivativeModel, *, ax: Axes | None = None) -> Axes:
     """Each value against its prediction, and 95% interval, without that point's data."""
-    result, ax = leave_one_out(model), ax or plt.subplots()[1]
+    result, ax = leave_one_out(model), axes_for(ax)
     observed, mean, reach = arrays(result.observed, result.mean, Z_95 * result.variance.sqrt())
-    ax.axline((observed[0], observed[0]), slope=1, color="grey", linewidth=1)
+    ends, scale = [observed.min(), observed.max()], output_scale(model, VALUE)
     ax.errorbar(observed, mean, reach, fmt="o", markersize=4, elinewidth=1)
-    ax.set(xlabel="observed", ylabel="predicted without its point")
-    ax.set_title(f"RMSE {result.rmse:.3g}; {result.coverage:.0%} inside 95% intervals")
+    ax.plot(ends, ends, color="grey", linewidth=1, zorder=1)
+    name = label_of(VALUE, model)
+    ax.set(xlabel=f"observed {name}", ylabel="predicted without its point")
+    ax.set(xscale=scale, yscale=scale)
+    set_title(ax, f"RMSE {result.rmse:.3g}; {result.coverage:.0%} inside 95% intervals")
     return ax
 
 
+def _line(ax: Axes, view: View, label: str, scale: str) -> Tensor:
+    """The points of a slice, for which `ax` is made ready."""
+    ax.set(xlabel=view.name(view.axes[0]), xscale=view.scales[0], ylabel=label, yscale=scale)
+    set_title(ax, view.held())
+    return view.grid(CURVE_POINTS)
+
+
 def _band(ax: Axes, x: Tensor, posterior: Posterior, colour: str, label: str) -> None:
-    along, mean, reach = arrays(x, posterior.mean, Z_95 * posterior.variance.sqrt())
-    ax.fill_between(along, mean - reach, mean + reach, color=colour, alpha=0.2, linewidth=0)
+    along, mean, low, high = arrays(x, posterior.mean, *posterior.quantile(x.new_tensor(TAILS)))
+    ax.fill_between(along, low, high, color=colour, alpha=0.2, linewidth=0)
     ax.plot(along, mean, color=colour, label=label)
-
-
-def _slope_marks(ax: Axes, x: Tensor, posterior: Posterior, slopes: Tensor) -> None:
-    """Strokes of one length on the page, at the data's angle."""
-    along, height, rise = arrays(x, posterior.mean, slopes)
-    width, tall = ax.dataLim.size
-    run = 0.035 / ((1 / width) ** 2 + (rise / tall) ** 2) ** 0.5
-    ends = [along - run, along + run], [height - run * rise, height + run * rise]
-    ax.plot(*ends, color="C3", linewidth=2, zorder=3)[0].set_label("measured slope")
-
-
-def _label(operator: Operator, columns: Names) -> str:
-    if operator.group == SUMS:
-        return "sum of operators"
-    if not isinstance(operator, Partial):
-        return f"derivative of order {operator.order} along rays"
-    if operator.order == 0:
-        return "$f$"
-    if columns:
-        return f"derivative in {', '.join(str(columns[axis]) for axis in operator.axes)}"
-    power = "" if operator.order == 1 else f"^{operator.order}"
-    below = "".join(rf"\partial x_{{{axis}}}" for axis in operator.axes)
-    return rf"$\partial{power} f/{below}$"

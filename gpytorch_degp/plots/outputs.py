@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ..models import MultiOutputGP
+from .style import set_title
 
 
 def per_output(plot: Callable[..., Axes]) -> Callable[..., Any]:
@@ -22,7 +23,7 @@ def per_output(plot: Callable[..., Axes]) -> Callable[..., Any]:
             return plot(model[output], *args, **options)
         m, given, truth = model.num_outputs, options.pop("ax", None), options.pop("truth", None)
         if given is None:
-            given = plt.subplots(1, m, figsize=(4.8 * m, 3.8), layout="constrained")[1]
+            given = plt.subplots(1, m, figsize=(4.8 * m, 4.4), layout="constrained")[1]
         if len(axes := np.ravel(given)) != m:
             raise ValueError(f"ax holds {len(axes)} axes; expected {m}, or an output to draw.")
         for i, (own, ax) in enumerate(zip(model, axes, strict=True)):
@@ -32,7 +33,7 @@ def per_output(plot: Callable[..., Axes]) -> Callable[..., Any]:
                 )
             plot(own, *args, ax=ax, **options)
             name = model.outputs[i] if model.outputs else f"output {i}"
-            ax.set_title(": ".join(filter(None, [str(name), ax.get_title()])))
+            set_title(ax, str(name), *ax.get_title().splitlines())
         return axes
 
     return plotted

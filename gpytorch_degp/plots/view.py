@@ -1,29 +1,29 @@
 """A line or a plane through a model's inputs, and the data that shows on it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
-from matplotlib.axes import Axes
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..arrays import ArrayLike
-from ..dataset import NO_RAY
-from ..models import MultiSubmodel
 from ..models.base import DerivativeModel
-from ..operators import Partial
+from ..operators import SUMS, Operator, Partial
+from ..rows import Rows
+from .style import scale_for
 
 Bounds = tuple[float, float]
 
-MARGIN, RAY_LENGTH = 0.03, 0.04  # as shares of the range
-
-
-def arrays(*tensors: Tensor) -> list[NDArray]:
-    return [tensor.detach().flatten().cpu().numpy() for tensor in tensors]
+MARGIN = 0.03  # as a share of the range
+MAX_HELD = 8  # inputs in a title
+CROWDED = 0.1, 100  # data whose median is in this share of its range, and that has this ratio
 
 
 class View:
-    """The inputs `axes` vary within `bounds`, and the others stay as in `at`."""
+    """The inputs `axes` vary within `bounds`, and the others stay as in `at`.
+
+    Attributes:
+        scales: For each of `axes`, "log" or "linear".
+    """
 
     def __init__(
         self,
@@ -32,36 +32,57 @@ class View:
         at: ArrayLike,
         bounds: Sequence[Bounds | None] | None,
     ) -> None:
-        self.data, self.axes, self.columns = model.data, axes, model.columns
+        self.model, self.data, self.axes = model, model.data, axes
         if len(set(axes) & set(range(self.data.dim))) < len(axes):
             raise ValueError(f"Got axes {axes}; expected distinct ones below {self.data.dim}.")
-        points, lower, span = self.data.points, model.prior.scaling.lower, model.prior.scaling.span
-        central = ((points - lower) / span - 0.5).norm(dim=-1).argmin()
-        self.at = points[central] if at is None else model._points(at)[0].detach()
-        self.limits = [
-            given or (float(lower[i] - MARGIN * span[i]), float(lower[i] + (1 + MARGIN) * span[i]))
-            for i, given in zip(axes, bounds or [None] * len(axes), strict=True)
+        points, scaling = self.data.points, model.scaling
+        self.at = points[self._most_central()] if at is None else model._points(at)[0].detach()
+        given = list(zip(axes, bounds or [None] * len(axes), strict=True))
+        self.scales = [
+            "linear" if limits and min(limits) <= 0 else self._scale(i) for i, limits in given
         ]
-        offsets = (points - self.at).abs() / span
+        self.limits = [
+            limits or self._range(i, scale)
+            for (i, limits), scale in zip(given, self.scales, strict=True)
+        ]
+        offsets = (points - self.at).abs() / scaling.span
         offsets[:, axes] = 0
-        self.visible = offsets.amax(-1) < 1e-6
+        self.distances = offsets.amax(-1)
+        self.visible = self.distances < 1e-6
 
     def name(self, axis: int) -> str:
-        return str(self.columns[axis]) if self.columns else f"$x_{{{axis}}}$"
+        return str(self.model.columns[axis]) if self.model.columns else f"$x_{{{axis}}}$"
+
+    def held(self) -> str:
+        """Where the other inputs are, in words."""
+
+        def placed(axis: int) -> str:
+            x, columns = float(self.at[axis]), self.model.columns
+            names = self.model.roles.names.get(columns[axis]) if columns else None
+            return f"{self.name(axis)}={names[round(x)] if names else format(x, '.4g')}"
+
+        others = [axis for axis in range(self.data.dim) if axis not in self.axes]
+        words = [placed(axis) for axis in others[:MAX_HELD]]
+        words += [f"and {len(others) - MAX_HELD} more"] * (len(others) > MAX_HELD)
+        return f"at {', '.join(words)}" if words else ""
 
     def grid(self, count: int) -> Tensor:
         """`count` points along each axis, `(count ** len(axes), d)`."""
         unit = torch.linspace(0, 1, count, dtype=self.at.dtype, device=self.at.device)
-        coordinates = torch.cartesian_prod(
-            *(low + (high - low) * unit for low, high in self.limits)
+        lines = (
+            low * (high / low) ** unit if scale == "log" else low + (high - low) * unit
+            for (low, high), scale in zip(self.limits, self.scales, strict=True)
         )
+        coordinates = torch.cartesian_prod(*lines)
         X = self.at.repeat(len(coordinates), 1)
         X[:, self.axes] = coordinates.view(len(X), -1)
         return X
 
-    def tables(self, X: Tensor, field: Tensor) -> list[NDArray]:
-        """A plane's `grid` and a number at each of its points, as square arrays."""
-        return [a.reshape(round(len(X) ** 0.5), -1) for a in arrays(*X[:, self.axes].mT, field)]
+    def widths(self, points: Tensor) -> Tensor:
+        """The picture's whole width in each of `axes`, at the scale that it has at `points`."""
+        ends, own = points.new_tensor(self.limits).mT, points[:, self.axes]
+        is_log = own.new_tensor([scale == "log" for scale in self.scales]).bool()
+        return torch.where(is_log, own * (ends[1] / ends[0]).log(), ends[1] - ends[0])
 
     def measured(self, operator: Partial) -> tuple[Tensor, Tensor]:
         """The points in view at which `operator` was measured, and the results."""
@@ -71,26 +92,52 @@ class View:
             rows &= data.directions[:, i] == axis
         return data.points[data.point[rows]], data.values[rows]
 
-    def draw_design(self, ax: Axes) -> None:
-        """On a plane: every point, and a stroke along each ray of its derivatives."""
-        data, width = self.data, self.at.new_tensor([high - low for low, high in self.limits])
-        row, slot = (data.directions != NO_RAY).nonzero().mT
-        axes = torch.arange(data.dim, device=row.device)
-        on_axes = (axes[:, None] == axes[self.axes]).to(width)
-        rays = torch.cat([on_axes, data.rays[:, self.axes]])[data.directions[row, slot]]
-        steps = RAY_LENGTH * width * torch.nn.functional.normalize(rays / width, dim=-1)
-        starts = data.points[data.point[row]][:, self.axes]
-        strokes = torch.stack([starts - steps, starts + steps, torch.nan * steps], 1)
-        ax.plot(*arrays(*strokes.unbind(-1)), "k", linewidth=1)
-        ax.plot(*arrays(*data.points[:, self.axes].mT), "o", color="w", mec="k", markersize=4)
-        ax.set(xlim=self.limits[0], ylim=self.limits[1])
-        ax.set(xlabel=self.name(self.axes[0]), ylabel=self.name(self.axes[1]))
+    def _most_central(self) -> Tensor:
+        """Of the points at the highest fidelity."""
+        points, fidelity = self.data.points, self.model.roles.fidelity
+        distances = (self.model.scaling.unit_points(points) - 0.5).norm(dim=-1)
+        if fidelity is not None:
+            distances[points[:, fidelity] < points[:, fidelity].max()] = torch.inf
+        return distances.argmin()
 
-    def draw_groups(
-        self, ax: Axes, model: MultiSubmodel, height: Callable[[Tensor], Tensor]
-    ) -> None:
-        """On a line: the points in view, in their groups' colours."""
-        points = self.data.points[self.visible]
-        colours = [f"C{k}" for k in model.partition.labels[self.visible].tolist()]
-        along, heights = arrays(points[:, self.axes], height(points))
-        ax.scatter(along, heights, c=colours, edgecolors="k", zorder=3)
+    @torch.no_grad()
+    def _scale(self, axis: int) -> str:
+        """Logarithmic if the design was laid out that way, or if the model warps it that way."""
+        x, prior = self.data.points[:, axis], self.model.prior
+        crowded = x.median() - x.min() < CROWDED[0] * (x.max() - x.min()) and len(x) > 4
+        if crowded and 0 < CROWDED[1] * x.min() < x.max():
+            return "log"
+        if prior.warp is None:
+            return "linear"
+        return scale_for(x, prior.warp(prior.scaling(Rows(self.data.points)).X)[:, axis])
+
+    def _range(self, axis: int, scale: str) -> Bounds:
+        low, span = float(self.model.scaling.lower[axis]), float(self.model.scaling.span[axis])
+        if scale == "linear":
+            return low - MARGIN * span, low + (1 + MARGIN) * span
+        low, high = map(float, self.data.points[:, axis].aminmax())
+        return low / (high / low) ** MARGIN, high * (high / low) ** MARGIN
+
+
+@torch.no_grad()
+def output_scale(model: DerivativeModel, operator: Operator) -> str:
+    """ "log" for the values, if the model works on their logarithm or on something close to it."""
+    if operator.group != 0 or (prior := model.prior).is_linear:
+        return "linear"
+    data = model.inference.data
+    latent = prior.latent(data)[0][data.orders == 0]
+    return "log" if prior.scaling.logarithmic else scale_for(prior.restored(latent), latent)
+
+
+def label_of(operator: Operator, model: DerivativeModel) -> str:
+    """With the names of the output and the inputs, where they have any."""
+    name, columns = "$f$" if model.output is None else str(model.output), model.columns
+    if operator.group == SUMS:
+        return f"sum of operators on {name}"
+    if not isinstance(operator, Partial):
+        return f"derivative of {name} along rays, order {operator.order}"
+    if operator.order == 0:
+        return name
+    power = "" if operator.order == 1 else f"$^{operator.order}$"
+    inputs = (columns[axis] if columns else f"$x_{{{axis}}}$" for axis in operator.axes)
+    return f"∂{power}{name} / {' '.join(f'∂{each}' for each in inputs)}"

@@ -14,7 +14,7 @@ from ..observations import Table
 from ..operators import SUMS, Directional, Operator, Partial, Sum, Term
 from .recipes import recipe_of
 
-FORMAT, VERSION = "gpytorch_degp", 2
+FORMAT, VERSION = "gpytorch_degp", 3
 MODULES = "covar_module", "mean_module"
 
 Contents = dict[str, Any]
@@ -50,6 +50,7 @@ def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
             "names": {_plain_label(k): plain_labels(v) for k, v in model.roles.names.items()},
         },
         "columns": plain_labels(model.columns),
+        "output": None if model.output is None else _plain_label(model.output),
         "solver": model.solver,
         "neighbours": model.neighbours,
         "options": {
@@ -91,13 +92,14 @@ def model_from(
         contents["columns"],
         Roles(**contents.get("roles", {})),
         contents["solver"],
-        contents.get("neighbours"),
+        contents.get("neighbours"),  # new in format 3, as is the output's name
         distributed,
         covar_module=covar_module,
         mean_module=mean_module,
         **options,
     )
     model._fantasies = [_table(**table) for table in contents["fantasies"]]
+    model.output = contents.get("output")
     model.has_default_kernel = contents["default_kernel"]
     model.warp.automatic = contents["automatic_warp"]
     model.likelihood.follows_kernel = contents["noise_follows_kernel"]

@@ -248,6 +248,17 @@ def test_gross_errors_outside_the_patches_are_set_aside(step, monkeypatch):
     close(moments(model, X[wrong])[0, :, 0], f(X[wrong]), atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["mixed", "trend"])
+def test_paths_have_the_posteriors_moments(name):
+    model, asked = shortened(MODELS[name](solver="vecchia", neighbours=3)), [VALUE, Partial(0)]
+    posterior = model.posterior(X := uniform(3, 2, seed=1), operators=asked)
+    draws = draw_matheron_paths(model, torch.Size([3000]))(X, operators=asked)
+    scaled = ((draws - posterior.mean) / posterior.variance.sqrt()).flatten(1)
+    spreads = posterior.variance.sqrt().flatten()
+    expected = posterior.distribution.covariance_matrix / spreads / spreads[:, None]
+    close(scaled.mT @ scaled / len(scaled), expected, atol=0.2)
+
+
 def test_acquisition_and_conditioning():
     model = shortened(with_gradients(60, solver="vecchia", neighbours=8), 0.5)
     box, best = torch.tensor([[0.0, 0], [1, 1]]).double(), model.train_targets.max()
@@ -279,7 +290,6 @@ def test_what_it_refuses():
         (lambda: with_gradients(solver="vecchia", distributed=True), "init_process_group"),
         (lambda: with_gradients(neighbours=5), "vecchia"),
         (lambda: export(model), "exported"),
-        (lambda: draw_matheron_paths(model, torch.Size([1])), "rsample"),
         (lambda: torch.func.grad(lambda x: model.posterior(x).mean.sum())(X), "torch.func"),
         (lambda: model.posterior(uniform(100_000, 2)).distribution, "smaller batches"),
     ]:
