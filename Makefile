@@ -2,10 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs gpu
 
 demo: $(VENV)/demo.installed
-	$(BIN)/python examples/engine.py
+	@$(BIN)/python examples/engine.py
 
 test: $(VENV)/dev.installed
 	$(BIN)/python -m pytest -q -n logical --maxprocesses 4 --dist worksteal
@@ -18,7 +18,16 @@ lint: $(VENV)/dev.installed
 docs: $(VENV)/dev.installed
 	$(BIN)/sphinx-build -W --keep-going -q docs docs/_build
 
+# Runs in your own Python, which must have CUDA and the dev extra. DATA is the folder of real data.
+gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this torch sees no GPU'"
+	$(PYTHON) -m pytest -q tests/test_devices.py
+	$(PYTHON) -m benchmarks.speed --device cuda
+	$(PYTHON) -m benchmarks.scale airfoils million wide --device cuda
+	$(if $(DATA),$(PYTHON) -m benchmarks.suite $(DATA) --device cuda)
+
 $(VENV)/%.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e ".[$*]"
-	touch $@
+	@echo "Installing into $(VENV), which takes a few minutes the first time."
+	@$(PYTHON) -m venv $(VENV)
+	@$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e ".[$*]"
+	@touch $@

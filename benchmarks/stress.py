@@ -69,7 +69,7 @@ def hard_problem(seed: int) -> tuple[str, *tuple[Tensor, ...]]:
     return f"{feature}, {fault}", X, y, G, *function.sample(300, 99)[:2]
 
 
-def judged(seed: int) -> list[str]:
+def verdicts_on(seed: int) -> list[str]:
     """What is wrong with the answer to a hard problem."""
     (name, X, y, G, *test), results = hard_problem(seed), []
     for model in DerivativeGP(X, y, grad=G), DerivativeGP(X, y):
@@ -111,7 +111,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     for seed in range(arguments.first, arguments.first + arguments.problems):
         try:
-            counts.update(judged(seed) if seed % 2 else survived(seed))
+            counts.update(verdicts_on(seed) if seed % 2 else survived(seed))
         except Exception as error:
             counts["failed"] += 1
             print(f"Problem {seed}: {error!r}", flush=True)

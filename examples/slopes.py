@@ -11,7 +11,7 @@ def f(X: torch.Tensor) -> torch.Tensor:
 
 
 X = torch.tensor([[0.0], [1.2], [2.6], [4.2], [6.4], [7.7]], dtype=torch.float64)
-figure, axes = plt.subplots(1, 2, figsize=(9, 2.8), sharey=True, layout="constrained")
+figure, axes = plt.subplots(1, 2, figsize=(9, 3.3), sharey=True, layout="constrained")
 slopes = {"values only": [], "with slopes": observe(f, X, Partial(0))}
 for (title, derivatives), ax in zip(slopes.items(), axes, strict=True):
     model = DerivativeGP(X, f(X), derivatives=derivatives)

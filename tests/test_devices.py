@@ -8,6 +8,7 @@ from botorch.acquisition import LogExpectedImprovement
 from botorch.sampling import IIDNormalSampler
 from botorch.sampling.pathwise import draw_matheron_paths
 from gpytorch.kernels import LinearKernel, MaternKernel, PeriodicKernel, ScaleKernel
+from scipy import stats
 
 from gpytorch_degp import (
     Directional,
@@ -22,6 +23,7 @@ from gpytorch_degp import (
     observe,
     plots,
     save,
+    uq,
 )
 from gpytorch_degp.acquisition import (
     most_uncertain_direction,
@@ -158,7 +160,8 @@ def test_handing_over_from_a_gpu(tmp_path):
     close(torch.from_numpy(model[0].predict(test[0].numpy())), expected[:1, 0], atol=1e-4)
     save(model, tmp_path / "model")
     close(torch.from_numpy(load(tmp_path / "model").predict(test)), expected, atol=1e-4)
-    plots.plot_slice(model[0]), plots.plot_leave_one_out(model[0])
+    assert uq.moments(model[0], [stats.uniform()] * 2).mean.std < 0.01
+    plots.plot_surface(model[0]), plots.plot_slice(model[0]), plots.plot_leave_one_out(model[0])
 
 
 @needs_cuda

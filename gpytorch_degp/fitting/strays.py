@@ -36,7 +36,9 @@ def with_strays(model: DerivativeModel) -> Trust:
         earlier = find_rows(data.points.new_tensor([o.point for o in trust.outliers]), data.points)
         suspects = torch.cat([suspects, earlier[earlier >= 0]]).unique()
     points = data.points[_isolated(predictor, size, suspects)]
-    lines = given.rows_by_point[find_rows(points, given.points)] if len(points) else []
+    if not len(points):
+        return replace(trust, outliers=())
+    lines = given.rows_by_point[find_rows(points, given.points)]
     outliers = (
         Outlier.of(given, rows[given.orders[rows] == order])
         for rows in (line[line >= 0] for line in lines)

@@ -76,6 +76,7 @@ class DerivativeGP(UpdatableModel):
 
     roles = Roles()
     bounds: Sequence[Table] = ()
+    solver: str
     neighbours: int | None = None
     distributed = False
     output = None
@@ -172,6 +173,7 @@ class DerivativeGP(UpdatableModel):
             self.discrete = None
             self._add_structure()
             self.record.set_extra_state(RELEASE_0_1)
+            del self._loss_data
             self._set_inference()
             self.likelihood.follows_kernel = self._inference.is_wide
             self.scaling.scales_outputs = bool(self.scaling.y_mean != 0 or self.scaling.y_std != 1)

@@ -57,18 +57,22 @@ class Nearby(Predictor):
             around = self.around(piece.X)
             return (around.cross(piece) @ around.coefficients.mT).flatten()
 
-        flat = rows.terms.unbatched()
-        total = self.trend.mean(flat) + self.in_pieces(of_neighbours, flat)
+        total = self.trend.mean(flat := rows.terms.unbatched())
+        if flat.size:
+            total = total + self.in_pieces(of_neighbours, flat)
         return rows.totals(total.view(*rows.terms.batch_shape, rows.terms.size))
 
     def explained(self, rows: Rows) -> Factors:
         """Only the trend's uncertainty, since `unexplained` allows for the neighbours."""
         if not self.trend.size:
             return []
-        flat = rows.terms.unbatched()
-        around = self.around(flat.X)
-        local = around.solve(around.cross(flat)) @ around.gather(self.basis).mT
-        white = whiten(self.prior.basis(flat) - local.flatten(0, 1), self.trend.factor)
+        gap = self.prior.basis(flat := rows.terms.unbatched())
+        if flat.size:
+            around = self.around(flat.X)
+            gap = gap - (around.solve(around.cross(flat)) @ around.gather(self.basis).mT).flatten(
+                0, 1
+            )
+        white = whiten(gap, self.trend.factor)
         white = rows.collect(white.unflatten(0, (*rows.terms.batch_shape, rows.terms.size)))
         return [(-white, white)]
 
@@ -89,7 +93,7 @@ class Nearby(Predictor):
         return _Estimate(near, weights, index.unflatten(0, shape), noise)
 
     def piece_rows(self, rows: Rows) -> int:
-        return max(self.piece_points // rows.batch_shape.numel(), 1) * rows.terms.width
+        return max(self.piece_points // max(rows.batch_shape.numel(), 1), 1) * rows.terms.width
 
     def around(self, X: Tensor) -> "_Around":
         """The neighbourhoods of `X`, `(n, d)`. The last are kept, as several calls need them."""
@@ -138,7 +142,9 @@ class _Around:
 
     def cross(self, flat: Rows) -> Tensor:
         """The covariances of each point's k operators with its own neighbours, `(n, k, R)`."""
-        slots = tuple(Slot(*(t if t is None else t[:, None] for t in slot)) for slot in flat.slots)
+        slots = tuple(
+            Slot(ray[:, None], None if idle is None else idle[:, None]) for ray, idle in flat.slots
+        )
         return self.predictor.kernel.matrix(Rows(flat.X[:, None], slots, flat.width), self.rows)
 
     def solve(self, B: Tensor) -> Tensor:
@@ -168,7 +174,7 @@ class _Estimate(NamedTuple):
 
     rows: Rows  # (..., n·m, w): operators at all the neighbours
     weights: Tensor  # (..., n, k, m·w): those operators' weights in the estimate
-    index: Tensor  # (..., n, R): the rows' numbers
+    numbers: Tensor  # (..., n, R): of the rows
     noise: Tensor  # (..., n, k, R): λ times the standard deviation of the rows' noise
 
     def applied(self, matrix: Tensor) -> Tensor:
@@ -183,7 +189,9 @@ class _Errors(Covariance):
     predictor: Nearby
 
     def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
-        if pairing is Pairing.DIAGONAL:
+        if not (a.X.numel() and b.X.numel()):
+            explained = a.X.new_zeros(())
+        elif pairing is Pairing.DIAGONAL:
             around = self.predictor.around((flat := a.unbatched()).X)
             weights = around.solve(cross := around.cross(flat))
             explained = (weights * (cross if b is a else around.cross(b.unbatched()))).sum(-1)
@@ -212,8 +220,8 @@ class _Errors(Covariance):
 
 def _shared_noise(left: _Estimate, right: _Estimate) -> Tensor:
     """The covariance that two sets of estimates have from the noise on rows that both use."""
-    batch = torch.broadcast_shapes(left.index.shape[:-2], right.index.shape[:-2])
-    indices = [side.index.flatten(-2).expand(*batch, -1).contiguous() for side in (left, right)]
+    batch = torch.broadcast_shapes(left.numbers.shape[:-2], right.numbers.shape[:-2])
+    indices = [side.numbers.flatten(-2).expand(*batch, -1).contiguous() for side in (left, right)]
     used, tables = torch.cat(indices, -1).sort(-1).values, []
     for side, index in zip((left, right), indices, strict=True):
         noise = side.noise.expand(*batch, -1, -1, -1)

@@ -68,7 +68,7 @@ class _NearbyPaths:
         self.features = random_features(predictor.kernel, predictor.data.points, FEATURES)
         self.weights = like.new_empty(*sample_shape, FEATURES + predictor.trend.size).normal_()
         self.noise = like.new_empty(sample_shape.numel(), len(like)).normal_()
-        self.numbers = torch.arange(len(self.noise), device=like.device).view(*sample_shape, 1, 1)
+        self.paths = torch.arange(len(self.noise), device=like.device).view(*sample_shape, 1, 1)
 
     def __call__(self, rows: Rows) -> Tensor:
         predictor, plain = self.predictor, rows.terms
@@ -76,7 +76,7 @@ class _NearbyPaths:
         errors = applied_flat(self.features, plain)
         errors = errors - estimate.applied(applied_flat(self.features, estimate.rows))
         table = torch.cat([rows.collect(errors), *(w for _, w in predictor.explained(rows))], -1)
-        noise = estimate.noise @ self.noise[self.numbers, estimate.index, None]
+        noise = estimate.noise @ self.noise[self.paths, estimate.numbers, None]
         return predictor.mean(rows) + _by_path(table, self.weights) - rows.totals(noise.flatten(-3))
 
 

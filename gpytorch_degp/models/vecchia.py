@@ -63,7 +63,7 @@ class Patched(Inference):
         return _is_wide(self.data, self.neighbours)
 
     def constrained(self, rows: Tensor, laws: Tensor) -> Inference:
-        return self.select(rows if rows.any() else laws)
+        return self.select(rows) if rows.any() else Inference(self.data.select(rows))
 
     def scout(self, scaling: Scaling) -> Inference:
         """The middle of some of the patches."""

@@ -34,6 +34,7 @@ Truth = Callable[[Tensor], Tensor]
 VALUE = Partial()
 CURVE_POINTS, GRID_POINTS = 400, 60
 LEVELS, TAILS = 20, [0.025, 0.975]
+LOG_REACH = 100
 
 
 @per_output
@@ -112,7 +113,7 @@ def plot_surface(
         norm, levels = LogNorm(), geomspace(tables[2].min(), tables[2].max(), LEVELS + 1)
     filled = ax.contourf(*tables, levels, cmap=colours, norm=norm)
     words = {"mean": "mean", "std": "standard deviation", "error": "error"}[show]
-    bar = ax.figure.colorbar(filled, ax=ax)
+    bar = ax.figure.colorbar(filled, ax.inset_axes((1.04, 0, 0.05, 1)))
     if isinstance(norm, LogNorm):
         bar.set_ticks(LogLocator())
     (x, y), (x_scale, y_scale) = view.axes, view.scales
@@ -187,5 +188,9 @@ def _line(ax: Axes, view: View, label: str, scale: str) -> Tensor:
 
 def _band(ax: Axes, x: Tensor, posterior: Posterior, colour: str, label: str) -> None:
     along, mean, low, high = arrays(x, posterior.mean, *posterior.quantile(x.new_tensor(TAILS)))
+    if ax.get_yscale() == "log":  # far from the data, a band can span hundreds of decades
+        low, high = (
+            end.clip(mean.min() / LOG_REACH, mean.max() * LOG_REACH) for end in (low, high)
+        )
     ax.fill_between(along, low, high, color=colour, alpha=0.2, linewidth=0)
     ax.plot(along, mean, color=colour, label=label)

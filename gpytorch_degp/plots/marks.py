@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from matplotlib.axes import Axes
+from matplotlib.patheffects import withStroke
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -15,6 +16,7 @@ from .view import View
 
 STROKE, ARROW = 0.035, 0.07  # as shares of the picture's width; a stroke has that on each side
 MAX_POINTS = 150  # more would hide the surface
+OUTLINE: list = [withStroke(linewidth=2, foreground="w")]  # so that black shows on any colour
 
 
 def draw_slopes(ax: Axes, x: Tensor, heights: Tensor, slopes: Tensor) -> None:
@@ -43,8 +45,13 @@ def draw_design(ax: Axes, view: View) -> None:
     ax.plot(*arrays(*points[:, view.axes].mT), "o", c="w", mec="k", ms=4, label=name, zorder=4)
     if has_arrow.any():
         uphill = normalize(slopes * view.widths(points), dim=-1, eps=1e-300)[has_arrow]
-        style = {"units": "width", "width": 0.005, "scale": 1 / ARROW, "scale_units": "width"}
-        ax.quiver(*arrays(*points[has_arrow][:, view.axes].mT, *uphill.mT), zorder=3, **style)
+        style: dict = {"width": 0.005, "scale": 1 / ARROW, "scale_units": "width"}
+        ax.quiver(
+            *arrays(*points[has_arrow][:, view.axes].mT, *uphill.mT),
+            zorder=3,
+            path_effects=OUTLINE,
+            **style,
+        )
         ax.plot([], [], "k", marker="$→$", ms=12, mew=0.3, ls="", label="gradient")
     in_arrow = torch.isin(data.point, shown[has_arrow]) & (data.axes >= 0)
     _draw_rays(ax, view, torch.isin(data.point, shown) & ~in_arrow)
@@ -70,4 +77,6 @@ def _draw_rays(ax: Axes, view: View, rows: Tensor) -> None:
         widths = view.widths(points := data.points[data.point[row]])
         starts, steps = points[:, view.axes], STROKE * widths * normalize(rays / widths, dim=-1)
         strokes = torch.stack([starts - steps, starts + steps, torch.nan * steps], 1)
-        ax.plot(*arrays(*strokes.unbind(-1)), "k", linewidth=1, label="other derivative")
+        ax.plot(
+            *arrays(*strokes.unbind(-1)), "k", lw=1, path_effects=OUTLINE, label="other derivative"
+        )

@@ -16,7 +16,9 @@ def plot_moments(result: Moments, ax: Axes | None) -> Axes:
     ax.hist(result.sample, _bins(ax, result.sample), color="C0", alpha=0.6)
     ax.axvline(mean.value, color="k", label="mean")
     reach = 2 * np.nan_to_num(mean.std, posinf=np.ptp(result.sample))
-    ax.axvspan(mean.value - reach, mean.value + reach, color="k", alpha=0.2, label=SPREAD)
+    ax.axvspan(
+        mean.value - reach, mean.value + reach, color="k", alpha=0.2, label="its uncertainty"
+    )
     ax.set(xlabel=result.output, ylabel="samples")
     set_title(ax, f"mean {mean}", f"standard deviation {result.standard_deviation}")
     add_legend(ax)
@@ -26,7 +28,7 @@ def plot_moments(result: Moments, ax: Axes | None) -> Axes:
 def plot_failures(result: FailureProbability, ax: Axes | None) -> Axes:
     ax, sample = axes_for(ax), result.sample
     failed, bins = (sample > result.above) | (sample < result.below), _bins(ax, sample)
-    style = {"color": ["C0", "C3"], "label": ["passes", "fails"], "alpha": 0.7}
+    style: dict = {"color": ["C0", "C3"], "label": ["passes", "fails"], "alpha": 0.7}
     ax.hist([sample[~failed], sample[failed]], bins, stacked=True, **style)
     for limit in filter(np.isfinite, (result.below, result.above)):
         ax.axvline(limit, color="k", linestyle="--", linewidth=1)
@@ -61,10 +63,10 @@ def plot_eigenvalues(result: ActiveSubspace, ax: Axes | None) -> Axes:
     return ax
 
 
-def _bins(ax: Axes, sample: NDArray) -> NDArray:
+def _bins(ax: Axes, sample: NDArray) -> list[float]:
     """On a logarithmic axis, if most of a positive sample would crowd into the first tenth."""
     low, high = sample.min(), sample.max()
     if low > 0 and DECADE * (np.quantile(sample, 0.75) - low) < high - low and high > DECADE * low:
         ax.set_xscale("log")
-        return np.geomspace(low, high, BINS + 1)
-    return np.histogram_bin_edges(sample, BINS)
+        return np.geomspace(low, high, BINS + 1).tolist()
+    return np.histogram_bin_edges(sample, BINS).tolist()

@@ -24,8 +24,9 @@ def axes_for(ax: Axes | None) -> Axes:
 def add_legend(ax: Axes) -> None:
     """Below the axes, where it can cover no data."""
     below = offset_copy(ax.transAxes, ax.get_figure(root=True), y=-LEGEND_DROP, units="points")
-    place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}
-    ax.legend(ncols=3, frameon=False, fontsize="small", columnspacing=1, **place)
+    place: dict = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "bbox_transform": below}
+    columns = 2 if len(ax.get_legend_handles_labels()[0]) == 4 else 3
+    ax.legend(ncols=columns, frameon=False, fontsize="small", columnspacing=1, **place)
 
 
 def set_title(ax: Axes, *lines: str) -> None:

@@ -44,6 +44,7 @@ class Batch:
         return _held_out(self._factor, residual, folds.where(self.real, -1))
 
     @cached_property
+    @torch.inference_mode(False)
     @torch.no_grad()
     def _factor(self) -> Tensor:
         return factorise(*self._parts(self.system.noise), NUGGET)[0]
@@ -76,6 +77,7 @@ class SpanBatch(Batch):
         return HeldOut(*result)
 
     @cached_property
+    @torch.inference_mode(False)
     @torch.no_grad()
     def _reduced(self) -> Reduced:
         return Reduced.of(self.system, self.rows.X, self.system.noise[self.index])

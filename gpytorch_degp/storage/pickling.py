@@ -26,7 +26,7 @@ def unpickled(kind: str, parts: dict[str, Any]) -> DerivativeGP | MultiSubmodel 
 def _reduce_model(model: DerivativeGP) -> tuple:
     own: list[Any] = []
     priors = [dict(owner._priors) for owner in prior_owners(model)]
-    parts = {"contents": contents_of(model, own), "own": own, "priors": priors}
+    parts: dict[str, Any] = {"contents": contents_of(model, own), "own": own, "priors": priors}
     parts |= {"device": str(model.train_X.device), "distributed": model.distributed}
     return unpickled, ("DerivativeGP", parts)
 

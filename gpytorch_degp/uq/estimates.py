@@ -30,7 +30,8 @@ class Estimate:
     @staticmethod
     def of(replicates: NDArray, deviations: NDArray, labels: Names = None) -> "Estimate":
         """From the result on each design, `(R, ...)`, and each drawn function's change to it."""
-        sampling = replicates.std(0, ddof=1) / np.sqrt(len(replicates))
+        # With ddof=3 this is the spread of Student's distribution, since the designs are few.
+        sampling = replicates.std(0, ddof=3) / np.sqrt(len(replicates))
         surrogate = np.sqrt(np.where(np.isnan(deviations), np.inf, deviations**2).mean(0))
         return Estimate(replicates.mean(0), surrogate, sampling, labels)
 

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.stats
 from numpy.typing import NDArray
 
+from ..labels import Names
 from ..models.base import DerivativeModel
 from ..models.multi_output import for_each_output
 from ..operators import gradient
@@ -87,7 +88,7 @@ def sobol_indices(
     It takes d + 2 predictions for each of the `samples`. The arguments are as for `moments`.
     """
     study = Study(model, inputs, samples, seed)
-    swapped, designs = np.eye(len(study.labels), dtype=bool)[:, None], study.designs(2)
+    swapped, designs = np.eye(len(study.labels), dtype=np.bool)[:, None], study.designs(2)
 
     def blocks(A: NDArray, B: NDArray) -> NDArray:
         return np.concatenate([[A, B], np.where(swapped, B, A)])
@@ -133,21 +134,19 @@ def active_subspace(
     drawn = whole + second_moments(study.draws(X[0, :few], slopes))
     drawn -= second_moments(gradients[0, :few])
     own = _decomposed(whole, None)
-    estimates = []
-    for value, each, draws, labels in zip(
-        own,
-        _decomposed(replicates, own[1]),
-        _decomposed(drawn, own[1]),
-        (None, study.labels, study.labels),
-        strict=True,
-    ):
-        centred = value + each - each.mean(0)  # the mean of orthonormal bases is none
-        estimates.append(Estimate.of(centred, draws - value, labels))
-    return ActiveSubspace(*estimates, np.where(scales > 0, scales, 1), study.output)  # type: ignore[call-arg]
+    by_design, by_draw = (_decomposed(C, reference=own[1]) for C in (replicates, drawn))
+
+    def estimate(part: int, labels: Names) -> Estimate:
+        # A mean of orthonormal bases is none, so the designs only give the scatter.
+        scatter = by_design[part] - by_design[part].mean(0)
+        return Estimate.of(own[part] + scatter, by_draw[part] - own[part], labels)
+
+    parts = estimate(0, None), estimate(1, study.labels), estimate(2, study.labels)
+    return ActiveSubspace(*parts, np.where(scales > 0, scales, 1), study.output)
 
 
 def _decomposed(C: NDArray, reference: NDArray | None) -> tuple[NDArray, NDArray, NDArray]:
-    """Eigenvalues, eigenvectors and the diagonal. Signs follow `reference`, or the largest entry."""
+    """Eigenvalues, eigenvectors and diagonal. Signs follow `reference`, or the largest entry."""
     values, vectors = (part[..., ::-1] for part in np.linalg.eigh(C))
     if reference is None:
         reference = np.abs(vectors) == np.abs(vectors).max(0)

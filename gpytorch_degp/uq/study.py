@@ -26,6 +26,13 @@ EDGE = 2.0**-32  # a Sobol point may be exactly 0, where a quantile can be infin
 class Study:
     """A model under random inputs. The arguments are those of `moments`."""
 
+    model: DerivativeModel
+    rng: np.random.Generator
+    labels: list[Any]
+    output: str
+    _quantiles: list[Callable[[NDArray], NDArray]]
+    _doublings: int
+
     def __init__(self, model: DerivativeModel, inputs: Inputs, samples: int, seed: int) -> None:
         if model.batch_shape:
             raise NotImplementedError("A model with batches of new data cannot be studied.")
@@ -58,7 +65,8 @@ class Study:
     @torch.no_grad()
     def draws(self, X: NDArray, operators: Operators = None) -> NDArray:
         """As `mean`, for functions drawn from the posterior, along a new first axis."""
-        points, shape, device = X.reshape(-1, X.shape[-1]), torch.Size([DRAWS]), self._device
+        device, shape = self.model.data.points.device, torch.Size([DRAWS])
+        points = torch.tensor(X, device=device).flatten(0, -2)
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             _seed(device, int(self.rng.integers(2**31)))
             try:
@@ -66,10 +74,6 @@ class Study:
             except NoSpectrumError:  # exact, but at the cube of the points
                 found = self.model.posterior(points, operators=operators).rsample(shape)
         return found.numpy(force=True).reshape(DRAWS, *X.shape[:-1], *[-1] * bool(operators))
-
-    @property
-    def _device(self) -> torch.device:
-        return self.model.data.points.device
 
 
 def drawn_count(cost: int) -> int:
@@ -79,10 +83,10 @@ def drawn_count(cost: int) -> int:
 
 def _seed(device: torch.device, seed: int) -> None:
     """Only that device's generator, since `torch.manual_seed` would change them all."""
-    on_gpu = device.type == "cuda"
-    (
-        torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-    ).manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)
 
 
 def _in_column_order(inputs: Inputs, model: DerivativeModel) -> list[Any]:

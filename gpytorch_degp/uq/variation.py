@@ -47,7 +47,7 @@ class Moments:
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class FailureProbability(Estimate):
-    """What `failure_probability` gives: an `Estimate`, with the `sample` and `output` of `Moments`."""
+    """What `failure_probability` gives. `sample` and `output` are as in `Moments`."""
 
     above: float
     below: float
@@ -86,11 +86,11 @@ def moments(
     study = Study(model, inputs, samples, seed)
     values = study.mean(X := study.designs()[:, 0])
     draws = study.draws(X[0, :DRAWN_POINTS])
-    estimates = (
+    mean, variance, spread = (
         Estimate.of(moment(values, -1), moment(draws, -1) - moment(values[0, :DRAWN_POINTS]))
         for moment in (np.mean, np.var, np.std)
     )
-    return Moments(*estimates, values.ravel(), study.output)  # type: ignore[call-arg]
+    return Moments(mean, variance, spread, values.ravel(), study.output)
 
 
 @for_each_output
@@ -134,5 +134,5 @@ def failure_probability(
         deviations = changes * len(unsure) / len(points)
     found = Estimate.of(fails(values).reshape(X.shape[:2]).mean(-1), deviations)
     sampling = max(found.sampling_std, 1 / len(points))  # finding no failure does not rule one out
-    rest = {"above": upper, "below": lower, "sample": values, "output": study.output}
-    return FailureProbability(found.value, found.surrogate_std, sampling, **rest)  # type: ignore[arg-type]
+    parts = found.value, found.surrogate_std, sampling
+    return FailureProbability(*parts, above=upper, below=lower, sample=values, output=study.output)

@@ -78,7 +78,14 @@ def test_a_loaded_model_is_fitted_as_the_original_is(tmp_path):
 
 @pytest.mark.parametrize(
     ("version", "name"),
-    [(1, "structure"), (1, "ensemble"), (1, "composed"), (2, "knowing"), (2, "outputs")],
+    [
+        (1, "structure"),
+        (1, "ensemble"),
+        (1, "composed"),
+        (2, "knowing"),
+        (2, "outputs"),
+        (3, "vecchia"),
+    ],
 )
 def test_files_and_pickles_of_each_format_still_load(version, name):
     expected = torch.load(SAVED / f"format-{version}-expected.pt", weights_only=True)[name]

@@ -271,6 +271,16 @@ def test_acquisition_and_conditioning():
     assert model.posterior(X[[0, 0, 1]]).rsample().isfinite().all()
 
 
+def test_no_points_and_flat_data(patched):
+    model, X = with_gradients(40, solver="vecchia", mean_module=Trend(1)), uniform(40, 2)
+    assert moments(model, X[:0]).shape == (2, 0, 1)
+    same = model.fantasize(X[:0], SobolQMCNormalSampler(torch.Size([1])))
+    close(moments(same, X[:2] / 2)[:, 0], moments(model, X[:2] / 2))
+    flat = DerivativeGP(X, 0 * X[:, 0] + 3, grad=0 * X, solver="vecchia", neighbours=5)
+    quiet_fit(flat, consider=())
+    close(moments(flat, X / 2)[0], torch.full((40, 1), 3))
+
+
 def test_it_is_stored_with_its_neighbours(tmp_path, patched):
     model, X = shortened(with_gradients(20, solver="vecchia", neighbours=4)), uniform(3, 2, seed=1)
     save(model, tmp_path / "model")
