@@ -65,6 +65,7 @@ def plot_slice(
     if truth is not None:
         (true,) = observe(truth, X, operator)
         ax.plot(*arrays(X[:, axis], true.values), "k--", linewidth=1, label="truth")
+    _keep_near_data(ax, model)
     if isinstance(operator, Partial):
         points, values = view.measured(operator)
         if len(points):
@@ -141,6 +142,7 @@ def plot_submodels(
         _band(ax, X[:, axis], posterior, f"C{k}", f"submodel {k}")
     mean = model.posterior(X, operators=operator).mean[:, 0]
     ax.plot(*arrays(X[:, axis], mean), "k", linewidth=1, label="ensemble")
+    _keep_near_data(ax, model)
     draw_groups(ax, view, model, lambda points: model.posterior(points, operators=operator).mean)
     add_legend(ax)
     return ax
@@ -186,11 +188,16 @@ def _line(ax: Axes, view: View, label: str, scale: str) -> Tensor:
     return view.grid(CURVE_POINTS)
 
 
+def _keep_near_data(ax: Axes, model: DerivativeModel) -> None:
+    """Far from the data, a band on a logarithmic axis can span hundreds of decades."""
+    if ax.get_yscale() == "log":
+        low, high = map(float, model.train_targets[model.train_targets > 0].aminmax())
+        limits = ax.dataLim.intervaly.clip(low / LOG_REACH, high * LOG_REACH)
+        if (limits != ax.dataLim.intervaly).any():
+            ax.set_ylim(*limits)
+
+
 def _band(ax: Axes, x: Tensor, posterior: Posterior, colour: str, label: str) -> None:
     along, mean, low, high = arrays(x, posterior.mean, *posterior.quantile(x.new_tensor(TAILS)))
-    if ax.get_yscale() == "log":  # far from the data, a band can span hundreds of decades
-        low, high = (
-            end.clip(mean.min() / LOG_REACH, mean.max() * LOG_REACH) for end in (low, high)
-        )
     ax.fill_between(along, low, high, color=colour, alpha=0.2, linewidth=0)
     ax.plot(along, mean, color=colour, label=label)
