@@ -29,5 +29,5 @@ gpu:
 $(VENV)/%.installed: pyproject.toml constraints.txt
 	@echo "Installing into $(VENV), which takes a few minutes the first time."
 	@$(PYTHON) -m venv $(VENV)
-	@$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e ".[$*]"
+	@$(BIN)/pip install -qq --disable-pip-version-check -c constraints.txt -e ".[$*]"
 	@touch $@

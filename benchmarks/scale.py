@@ -18,6 +18,7 @@ from .measuring import in_new_process, peak_bytes
 from .speed import lapack_seconds
 
 TESTED = 2000
+LARGE = "vecchia", "groups", "iterative"
 VARIANCES = {"iterative": 2}  # each costs that solver as much as all the means
 
 
@@ -45,11 +46,8 @@ RUNS = {  # the problem, the number of points, and the solver
     "airfoils": [("airfoils", 42_039 - TESTED, "vecchia")],
     "million": [("waves", n, "vecchia") for n in (25_000, 250_000)],
     "wide": [("ridge-5000", 20, "cholesky"), ("ridge-200", 5000, "vecchia")],
-    "solvers": [
-        (name, few if solver == "cholesky" else many, solver)
-        for name, few, many in (("Morris", 100, 1500), ("creases", 500, 5000))
-        for solver in ("cholesky", "groups", "iterative", "vecchia")
-    ],
+    "smooth": [("Morris", 100, "cholesky"), *(("Morris", 1500, solver) for solver in LARGE)],
+    "rough": [("creases", 500, "cholesky"), *(("creases", 5000, solver) for solver in LARGE)],
 }
 
 
