@@ -12,6 +12,7 @@ from scipy import stats
 
 from gpytorch_degp import (
     Directional,
+    DistrustWarning,
     MultiOutputGP,
     Partial,
     Trend,
@@ -30,6 +31,7 @@ from gpytorch_degp.acquisition import (
     qDerivativeKnowledgeGradient,
     qDerivativeVarianceReduction,
 )
+from gpytorch_degp.models import vecchia
 
 from .handover.models import MODELS, made, points_for
 from .helpers import (
@@ -102,6 +104,20 @@ def test_fitting_and_checking(device, kind):
         quiet_fit(model)
         assert not check_gradients(model).inputs and "8 values" in repr(model)
         assert (model.posterior(X).mean[:, 0] - y).abs().max() < 1e-4
+
+
+@DEVICES
+def test_fitting_patches_and_studying(device, monkeypatch):
+    monkeypatch.setattr(vecchia, "SUBSET_ROWS", 0)
+    monkeypatch.setattr(vecchia, "PATCHES", (4, 4))
+    X, y, G = (part.to(device) for part in sample(150, 2))
+    y[7] = -999
+    with elsewhere(device), pytest.warns(DistrustWarning):
+        model = build("full", X, y, grad=G, solver="vecchia", neighbours=8)
+        assert quiet_fit(model, consider=["additive"]).distrusted_rows == [7]
+        assert leave_one_out(model).rmse < 0.01
+        for study in uq.moments, uq.sobol_indices, uq.active_subspace:
+            assert "nan" not in repr(study(model, [stats.uniform()] * 2, samples=64))
 
 
 @DEVICES

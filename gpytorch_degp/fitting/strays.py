@@ -13,6 +13,7 @@ from ..models.nearby import Nearby
 from ..models.trust import Outlier, Trust
 from ..models.vecchia import Patched, places_of, small_patch
 from ..solvers.batches import batch_length, batch_of, cells_at
+from ..solvers.neighbours import without
 from ..solvers.ranks import failing_together, own_share, sum_over_ranks
 from .suspects import GAP, MAX_PASSES, MAX_SHARE, WORST
 
@@ -23,10 +24,10 @@ def with_strays(model: DerivativeModel) -> Trust:
     An outlier is `GAP` times further off than any of its neighbours is without it. That clears the
     points beside a step, which may look wrong from within one patch. All of a point's results go.
     """
-    trust, prior, given = model.structure.trust, model.prior.frozen(), model.data
-    whole = model.inference_on_all()
+    trust, whole, given = model.record.structure.trust, model.inference_on_all(), model.data
     if not isinstance(whole.training, Patched):
         return trust
+    prior = model.prior.frozen()
     how = replace(trust, outliers=()), prior.scaling.logarithmic, prior.output_warp is not None
     predictor = replace(model.inference, data=(data := whole.prepared(*how).data)).predictor(prior)
     assert isinstance(predictor, Nearby)
@@ -70,11 +71,12 @@ def _isolated(predictor: Nearby, size: int, suspects: Tensor) -> Tensor:
     extra = math.ceil(MAX_SHARE * size)
     while len(suspects):
         around = predictor.neighbours.nearest(predictor.system.data.points[suspects], size + extra)
-        doubted, order = torch.isin(around, suspects).sort(dim=-1, stable=True)
-        around = around.gather(-1, order)[:, :size]
-        own = _worst(predictor, torch.column_stack([suspects, around]))[0]
-        far = own > GAP * _worst(predictor, around)[0].clamp_min(WORST)
-        if (alone := far & (doubted.sum(-1) <= extra)).all():
+        doubted = torch.isin(around, suspects)
+        if (alone := doubted.sum(-1) <= extra).all():
+            around = without(around, doubted, size)
+            own = _worst(predictor, torch.column_stack([suspects, around]))[0]
+            alone = own > GAP * _worst(predictor, around)[0].clamp_min(WORST)
+        if alone.all():
             break
         suspects = suspects[alone]  # those that are cleared may now clear others
     return suspects

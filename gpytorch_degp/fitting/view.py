@@ -57,7 +57,8 @@ class View:
         self.modelled = data = trusted.data
         self.y_mean, self.y_std, self.size = scaling.y_mean, scaling.y_std, model.likelihood.size
         # One wild number must not set the scale of the rest, even from outside a sample.
-        if trust != model.structure.trust or given.data is not model.data:
+        sampled = given.data is not model.data and all(p.requires_grad for p in model.parameters())
+        if sampled or trust != model.structure.trust:
             self.size = order_sizes(data, scaling.span)
             if scaling.scales_outputs:
                 self.y_mean, self.y_std = value_moments(data, scaling.span)

@@ -14,7 +14,7 @@ from ..rows import Rows, Slot
 from ..solvers.batches import COPIES, Batch, batch_length, batch_of, cells_at
 from ..solvers.cholesky import NUGGET, whiten
 from ..solvers.memory import require_memory
-from ..solvers.neighbours import Neighbours
+from ..solvers.neighbours import Neighbours, without
 from ..solvers.ranks import failing_together, own_share, sum_over_ranks
 from ..solvers.solver import Factors, HeldOut, Solver, System
 from .predictors import FittedTrend, Predictor
@@ -69,9 +69,8 @@ class Nearby(Predictor):
         gap = self.prior.basis(flat := rows.terms.unbatched())
         if flat.size:
             around = self.around(flat.X)
-            gap = gap - (around.solve(around.cross(flat)) @ around.gather(self.basis).mT).flatten(
-                0, 1
-            )
+            local = around.solve(around.cross(flat)) @ around.gather(self.basis).mT
+            gap = gap - local.flatten(0, 1)
         white = whiten(gap, self.trend.factor)
         white = rows.collect(white.unflatten(0, (*rows.terms.batch_shape, rows.terms.size)))
         return [(-white, white)]
@@ -117,8 +116,7 @@ class Nearby(Predictor):
         for index in (data.orders == 0).nonzero()[:, 0].split(self.piece_points):
             rows, own = Rows(data.points[data.point[index]]), folds[index, None]
             points = self.neighbours.nearest(rows.X, self.count + int(sizes[own].max()))
-            inside, order = (labels[points] == own).sort(dim=-1, stable=True)
-            around = _Around(self, points.gather(-1, order).where(~inside, -1)[:, : self.count])
+            around = _Around(self, without(points, labels[points] == own, self.count))
             weights = around.solve(cross := around.cross(rows))[:, 0]
             predicted = (weights * around.gather(self.residual[None])[:, 0]).sum(-1)
             prior = self.kernel.diagonal(rows)

@@ -79,12 +79,12 @@ class Posterior(GPyTorchPosterior):
     @_lazy
     def mean(self) -> Tensor:  # type: ignore[override]
         predictor, rows = self._predictor, self._rows
-        table = smoothed(predictor, rows, self._table(0))
+        table = smoothed(predictor, rows, self._table(variance=False))
         return predictor.unit * table + predictor.offset * rows.value_part()
 
     @_lazy
     def variance(self) -> Tensor:  # type: ignore[override]
-        return self._predictor.unit**2 * self._table(1) + self.noise
+        return self._predictor.unit**2 * self._table(variance=True) + self.noise
 
     @_lazy
     def distribution(self) -> MultivariateNormal:  # type: ignore[override]
@@ -110,13 +110,15 @@ class Posterior(GPyTorchPosterior):
         with torch.set_grad_enabled(self._tracked):
             return self._predictor.quantile(self._rows, self.mean, reach)
 
-    def _table(self, moment: int) -> Tensor:
-        """The predictor's mean for 0, and its variance for 1."""
+    def _table(self, variance: bool) -> Tensor:
+        """The predictor's mean, or its variance."""
         predictor = self._predictor
         if predictor.root.factorises_per_point and not self._tracked:
-            flat = self._both[moment]
+            flat = self._both[int(variance)]
         else:
-            flat = predictor.in_pieces((predictor.mean, predictor.variance)[moment], self._rows)
+            flat = predictor.in_pieces(
+                predictor.variance if variance else predictor.mean, self._rows
+            )
         return self._rows.unflatten(flat).expand(*self._batch, *self._rows.shape)
 
     @cached_property

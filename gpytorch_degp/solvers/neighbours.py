@@ -30,6 +30,12 @@ class Neighbours:
         return torch.from_numpy(found).to(X.device)
 
 
+def without(points: Tensor, unwanted: Tensor, count: int) -> Tensor:
+    """The first `count` on each line of `points` that are not `unwanted`, padded with −1."""
+    order = unwanted.byte().argsort(dim=-1, stable=True)[:, :count]
+    return points.where(~unwanted, -1).gather(-1, order)
+
+
 def _coordinates(covariance: Covariance, points: Tensor) -> Callable[[Tensor], NDArray]:
     """A map to coordinates in which points that are close are closely correlated."""
     if covariance.radial_form(Rows(points[:1])) is None:
