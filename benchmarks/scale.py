@@ -46,7 +46,7 @@ RUNS = {  # the problem, the number of points, and the solver
     "airfoils": [("airfoils", 42_039 - TESTED, "vecchia")],
     "million": [("waves", n, "vecchia") for n in (25_000, 250_000)],
     "wide": [("ridge-5000", 20, "cholesky"), ("ridge-200", 5000, "vecchia")],
-    "smooth": [("Morris", 100, "cholesky"), *(("Morris", 1500, solver) for solver in LARGE)],
+    "smooth": [("Morris", 100, "cholesky"), *(("Morris", 500, solver) for solver in LARGE)],
     "rough": [("creases", 500, "cholesky"), *(("creases", 2000, solver) for solver in LARGE)],
 }
 
