@@ -20,7 +20,6 @@ from ..kernels.warps import AsinhWarp, KumaraswamyWarp
 from ..labels import Names, labels_of, output_name
 from ..observations import Bounded, Observed, Table, copied
 from ..rows import Rows
-from ..solvers.iterative import SUBSET_ROWS
 from ..solvers.ranks import check_distributed
 from ..sums import sums_for
 from .columns import Roles, as_list
@@ -260,7 +259,7 @@ class DerivativeGP(UpdatableModel):
     def _set_inference(self) -> None:
         self._inference = Inference(data := self.data)
         if self.solver == "iterative":
-            self._inference = Iterated(data, Inference(data.subset(SUBSET_ROWS)))
+            self._inference = Iterated.on(data)
         elif self.solver == "vecchia" and len(data):
             self._inference = Vecchia.on(data, self.neighbours, self.distributed)
 

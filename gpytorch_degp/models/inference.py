@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..dataset import Dataset
 from ..solvers.dense import largest_batched
-from ..solvers.iterative import ConvergenceWarning, Iterative
+from ..solvers.iterative import SUBSET_ROWS, ConvergenceWarning, Iterative
 from ..solvers.solver import Evidence, HeldOut, Solver, System
 from ..solvers.span import exact_solver, is_wide
 from ..solvers.submodels import Partition, Submodels
@@ -213,6 +213,11 @@ class Sampled(Inference):
 class Iterated(Sampled):
     """Conjugate gradients."""
 
+    @classmethod
+    def on(cls, data: Dataset) -> Self:
+        subset = data.subset(SUBSET_ROWS)
+        return cls(data, Inference(data) if subset is data else _RadialOnly(subset))
+
     def solver(self, system: System) -> Iterative:
         return Iterative(system)
 
@@ -227,9 +232,13 @@ class Iterated(Sampled):
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self.subset.predictor(prior)
 
+
+class _RadialOnly(Inference):
+    """A subset that chooses the kernel for iterations, which are only quick with a radial one."""
+
     @property
     def takes_any_kernel(self) -> bool:
-        return self.subset.data is self.data
+        return False
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from gpytorch_degp import ConvergenceWarning, DerivativeGP, Observed, Partial
-from gpytorch_degp.models import derivative_gp
+from gpytorch_degp.models import inference
 from gpytorch_degp.observations import Layout, _observed_table
 from gpytorch_degp.solvers import blocked, cholesky, dense, iterative, memory
 
-from ..helpers import rmse, sample, smooth
+from ..helpers import quiet_fit, rmse, sample, smooth
 from ..released import Gaussian
 
 CPU = torch.device("cpu")
@@ -70,7 +70,7 @@ def test_the_iterative_solver_refuses_too_many_points(monkeypatch):
 
 @pytest.mark.parametrize("iterations", [1, 200])
 def test_the_iterative_solver_is_never_worse_than_its_subset(iterations, monkeypatch):
-    for module in iterative, derivative_gp:
+    for module in iterative, inference:
         monkeypatch.setattr(module, "SUBSET_ROWS", 120)
     monkeypatch.setattr(iterative, "RANK", iterations)
     monkeypatch.setattr(iterative, "MAX_ITERATIONS", iterations)
@@ -84,6 +84,15 @@ def test_the_iterative_solver_is_never_worse_than_its_subset(iterations, monkeyp
         ratio = rmse(model, *test) / rmse(alone, *test)
     replaced = any("used instead" in str(each.message) for each in caught)
     assert (replaced and abs(ratio - 1) < 1e-6) if iterations == 1 else ratio < 0.5
+
+
+def test_the_iterative_solver_only_gets_kernels_with_quick_products(monkeypatch):
+    monkeypatch.setattr(inference, "SUBSET_ROWS", 60)
+    X, y, G = sample(30, 3, f=lambda X: (9 * X).sin().sum(-1))
+    options = {"grad": G, "solver": "iterative", "warp": None, "output_warp": None}
+    with pytest.raises(ValueError, match="solver cannot take"):
+        quiet_fit(DerivativeGP(X, y, **options), require=["additive"])
+    assert "additive" not in quiet_fit(DerivativeGP(X, y, **options)).structure
 
 
 def test_nan_is_a_failure_even_if_the_library_does_not_say_so(monkeypatch):
