@@ -9,7 +9,6 @@ from scipy.special import fdtrc
 from torch import Tensor
 
 from ..dataset import Dataset
-from ..models.inference import Inference
 from ..models.prior import Prior
 from ..models.trust import Outlier, Source, Trust
 from ..operators import SUMS
@@ -146,7 +145,7 @@ def _against_values(problem: Problem, fit: Fit, trust: Trust) -> tuple[Tensor, T
         return None
 
     def compared(prior: Prior) -> tuple[Tensor, Tensor]:
-        predictor, given = Inference(data).select(is_value).predictor(prior), prior.latent(data)[0]
+        predictor, given = view.inference.from_values(prior), prior.latent(data)[0]
         predicted = [predictor.in_pieces(predictor.mean, block) for block in data.blocks]
         return given, given - torch.cat(predicted)
 

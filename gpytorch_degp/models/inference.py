@@ -40,6 +40,11 @@ class Inference:
     def predictor(self, prior: Prior) -> Predictor:
         return Exact(prior, self.solver(prior.system(self.data)))
 
+    def from_values(self, prior: Prior) -> Predictor:
+        """The exact posterior given the values alone."""
+        values = self.select(self.data.orders == 0)
+        return Exact(prior, values.solver(prior.system(values.data)))
+
     def evidence(self, prior: Prior, vectors: Tensor) -> Evidence:
         """The likelihood's parts, for `vectors` `(c, N)`."""
         return self.solver(prior.system(self.data)).evidence(vectors)

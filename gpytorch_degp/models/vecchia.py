@@ -19,6 +19,7 @@ from ..solvers.span import has_full_gradient
 from .groups import NEARLY_DUPLICATE, twin_places
 from .inference import GROUP_ROWS, Inference, Sampled, probes_among
 from .nearby import Nearby
+from .predictors import Predictor
 from .prior import Prior
 from .scaling import Scaling
 
@@ -44,6 +45,9 @@ class Patched(Inference):
     def predictor(self, prior: Prior) -> Nearby:
         solver = self.solver(prior.system(self.data))
         return Nearby(prior, solver, solver.system, self.neighbours, self.distributed)
+
+    def from_values(self, prior: Prior) -> Predictor:
+        return Inference(self.data).from_values(prior)
 
     def folds(self, span: Tensor) -> Tensor:
         return _local_twins(self.data, span)

@@ -129,5 +129,5 @@ def test_names_stay_with_the_model(tmp_path):
         close(moments(model, frame(TEST)[MIXED]), moments(MODEL, TEST))
         assert "inputs: a, b, c" in repr(model)
         ax = plots.plot_slice(model, Partial(2), axis=1)
-        assert ax.get_xlabel() == "b" and ax.get_ylabel() == "derivative in c"
+        assert ax.get_xlabel() == "b" and ax.get_ylabel() == "∂$f$ / ∂c"
     assert "input 1 (b): wrong sign" in repr(GradientCheck({1: "wrong sign"}, [], NAMES))

@@ -135,7 +135,8 @@ def test_saving_and_exporting(tmp_path):
 
 def test_plots():
     model = unfitted()
-    assert [ax.get_title() for ax in plots.plot_slice(model)] == ["lift", "drag"]
+    assert [ax.get_ylabel() for ax in plots.plot_slice(model)] == ["lift", "drag"]
+    assert plots.plot_slice(model)[1].get_title().startswith("drag\nat $x_{1}$=")
     line = plots.plot_slice(model, output="drag").lines[0].get_ydata()
     np.testing.assert_allclose(line, plots.plot_slice(model[1]).lines[0].get_ydata())
     plt.close("all")
