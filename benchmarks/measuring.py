@@ -17,16 +17,18 @@ from typing import Any
 import torch
 
 
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    """The result of `work`, and its time."""
+    start = time.perf_counter()
+    result = work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return result, time.perf_counter() - start
+
+
 def seconds(work: Callable[[], Any], repeats: int = 5, warm_up: bool = True) -> float:
     """The median time of `work`."""
-    times = []
-    for _ in range(repeats + warm_up):
-        start = time.perf_counter()
-        work()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[warm_up:])
+    return statistics.median([timed(work)[1] for _ in range(repeats + warm_up)][warm_up:])
 
 
 def peak_bytes(device: str) -> int:

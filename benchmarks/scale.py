@@ -1,11 +1,8 @@
 """Error, time and memory past the dense matrix: many points, and many inputs."""
 
 import argparse
-import time
 import warnings
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -14,7 +11,7 @@ from gpytorch_degp import DerivativeGP, MultiSubmodel, fit
 
 from .data_files import airfoils, split
 from .functions import FUNCTIONS, Function
-from .measuring import in_new_process, peak_bytes
+from .measuring import in_new_process, peak_bytes, timed
 from .speed import lapack_seconds
 
 TESTED = 2000
@@ -61,11 +58,6 @@ def model_for(solver: str, X: Tensor, y: Tensor, G: Tensor) -> DerivativeGP | Mu
     if solver == "groups":  # of about 500 derivatives each
         return MultiSubmodel(DerivativeGP(X, y, grad=G), G.numel() // 500)
     return DerivativeGP(X, y, grad=G, solver=solver)
-
-
-def timed(work: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return work(), time.perf_counter() - start
 
 
 def run(name: str, n: int, solver: str, device: str, seed: int) -> str:

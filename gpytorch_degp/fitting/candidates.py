@@ -199,7 +199,7 @@ def may_warp_output(problem: Problem, fit: Fit) -> bool:
         and data.max_order <= MAX_WARPED_ORDER
         and len(data.values[data.orders == 0].unique()) > 2
         and bool(is_composable(data).all())
-        and (problem.data is model.data or bool(is_composable(model.data).all()))
+        and problem.is_rest_composable
     )
 
 

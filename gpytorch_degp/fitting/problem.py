@@ -15,6 +15,7 @@ from tqdm import tqdm
 from ..dataset import Dataset
 from ..models.base import DerivativeModel
 from ..models.inference import Inference
+from ..models.outputs import is_composable
 from ..models.prior import Prior
 from ..models.structure import Structure
 from ..models.trust import Trust
@@ -110,6 +111,11 @@ class Problem:
         model = self.model
         parts = model.covar_module, model.terms, model.output_warp
         return model.has_default_kernel and all(map(_is_trainable, parts))
+
+    @cached_property
+    def is_rest_composable(self) -> bool:
+        """Whether an output warp could take the rows that a sample of large data leaves out."""
+        return self.data is self.model.data or bool(is_composable(self.model.data).all())
 
     @cached_property
     def wanted(self) -> Tensor:

@@ -14,7 +14,7 @@ from ..models.trust import Outlier, Trust
 from ..models.vecchia import Patched, places_of, small_patch
 from ..solvers.batches import batch_length, batch_of, cells_at
 from ..solvers.neighbours import without
-from ..solvers.ranks import failing_together, own_share, sum_over_ranks
+from ..solvers.ranks import failing_together, own_pieces, sum_over_ranks
 from .suspects import GAP, MAX_PASSES, MAX_SHARE, WORST
 
 
@@ -85,13 +85,12 @@ def _isolated(predictor: Nearby, size: int, suspects: Tensor) -> Tensor:
 def _worst(predictor: Nearby, patches: Tensor) -> tuple[Tensor, Tensor]:
     """In each line of points, the one that the rest explain least: how far off it is, and which."""
     system, distributed = predictor.system, predictor.distributed
-    lines = torch.arange(len(patches), device=patches.device)
     length = batch_length(system, cells_at(system.data, patches[:1]))
 
     def own_results() -> Tensor:
         results = system.noise.new_zeros(2, len(patches))
         with failing_together(patches.device, distributed):
-            for piece in filter(len, lines[own_share(lines, distributed)].split(length)):
+            for piece in own_pieces(patches, length, distributed):
                 batch = batch_of(system, cells_at(system.data, patches[piece]))
                 points, residual = system.data.point[batch.index], predictor.residual[None]
                 misfits = batch.held_out(batch.gather(residual)[:, 0], points).misfits
@@ -102,4 +101,4 @@ def _worst(predictor: Nearby, patches: Tensor) -> tuple[Tensor, Tensor]:
         return results
 
     distances, places = sum_over_ranks(own_results, (), (), distributed)
-    return distances, patches[lines, places.long()]
+    return distances, patches.gather(1, places.long()[:, None])[:, 0]

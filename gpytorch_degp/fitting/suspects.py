@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..dataset import Dataset
 from ..models.prior import Prior
-from ..models.trust import Outlier, Source, Trust
+from ..models.trust import Outlier, Source, Trust, outlier_rows
 from ..operators import SUMS
 from ..solvers.solver import HeldOut
 from .problem import Fit, Problem
@@ -103,7 +103,7 @@ def _gross(candidate: Candidate, earlier: Trust, suspects: list[Outlier]) -> lis
         return []
     problem, view, before = candidate.problem, candidate.view, candidate.problem.view(earlier)
     data = view.standardised(before.modelled)
-    members = torch.stack([outlier.rows(problem.data)[before.rows] for outlier in suspects])
+    members = torch.stack([outlier_rows([each], problem.data)[before.rows] for each in suspects])
     index = members.any(0).nonzero()
 
     def squares(prior: Prior) -> Tensor:

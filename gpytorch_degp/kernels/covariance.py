@@ -73,10 +73,10 @@ class Covariance(ABC):
 
     def summed(self, a: Parts, b: Parts, pairing: Pairing, factor: Tensor | float) -> Tensor:
         """`block` of two sums, such as the chain rule gives."""
-        count, rows, columns = len(a) * len(b), a[0].rows, b[0].rows
-        size = rows.batch_shape.numel() * rows.size if count > MANY_TERMS else SMALL_BLOCK
-        if count * size * (columns.size if pairing is Pairing.ALL else 1) < SMALL_BLOCK:
-            return factor * self._side_by_side(sum_of(a), sum_of(b), pairing)
+        if (count := len(a) * len(b)) > MANY_TERMS:
+            rows, columns = a[0].rows, b[0].rows.size if pairing is Pairing.ALL else 1
+            if count * rows.batch_shape.numel() * rows.size * columns < SMALL_BLOCK:
+                return factor * self._in_one_block(sum_of(a), sum_of(b), pairing)
 
         def term(left: Part, right: Part) -> Tensor:
             block = self.block(left.rows, right.rows, pairing, factor)
@@ -118,7 +118,7 @@ class Covariance(ABC):
             a, b = a.paired(b)
         return a.totals(a.terms.flatten(self.block(a.terms, b, Pairing.DIAGONAL, 1.0)[..., 0, 0]))
 
-    def _side_by_side(self, a: Sums, b: Sums, pairing: Pairing) -> Tensor:
+    def _in_one_block(self, a: Sums, b: Sums, pairing: Pairing) -> Tensor:
         if pairing is Pairing.DIAGONAL:
             return pairing.left(self.diagonal(a, b).unflatten(-1, a.shape))
         return self.matrix(a, b).unflatten(-1, b.shape).unflatten(-3, a.shape)

@@ -1,4 +1,4 @@
-"""Some data, and the way to solve with it. Nothing outside this file asks which way that is."""
+"""Some data, and the way to solve with it."""
 
 import warnings
 from dataclasses import dataclass, replace
@@ -247,10 +247,23 @@ class _RadialOnly(Inference):
 
 
 @dataclass(frozen=True, eq=False)
-class Grouped(Inference):
-    """An ensemble of `count` submodels; `Partition` and `Submodels` explain the other fields."""
+class Divided(Inference):
+    """For a solver that divides the points into parts. `labels`, `(P,)`, is each point's part."""
 
     labels: Tensor
+
+    @property
+    def takes_batches(self) -> bool:
+        return False  # the parts are the batch
+
+    def _on(self, data: Dataset, points: Tensor) -> Self:
+        return replace(self, data=data, labels=self.labels[points.unique()])
+
+
+@dataclass(frozen=True, eq=False)
+class Grouped(Divided):
+    """An ensemble of `count` submodels; `Partition` and `Submodels` explain the other fields."""
+
     count: int
     distributed: bool
     composite: bool = False
@@ -264,10 +277,6 @@ class Grouped(Inference):
 
     def predictor(self, prior: Prior) -> Ensemble:
         return Ensemble(prior, self.solver(prior.system(self.data)))
-
-    @property
-    def takes_batches(self) -> bool:
-        return False
 
     def constrained(self, rows: Tensor, laws: Tensor) -> Inference:
         return self.select(rows)
@@ -286,9 +295,6 @@ class Grouped(Inference):
                 f"Only {anchored} of the {used} groups hold a value, so the other submodels would "
                 "guess their level. Use fewer groups, more values, or the DerivativeGP itself."
             )
-
-    def _on(self, data: Dataset, points: Tensor) -> Self:
-        return replace(self, data=data, labels=self.labels[points.unique()])
 
 
 def _grouped_subset(data: Dataset, scaling: Scaling, distributed: bool) -> Grouped:

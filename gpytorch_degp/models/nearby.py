@@ -15,7 +15,7 @@ from ..solvers.batches import COPIES, Batch, batch_length, batch_of, cells_at
 from ..solvers.cholesky import NUGGET, whiten
 from ..solvers.memory import require_memory
 from ..solvers.neighbours import Neighbours, without
-from ..solvers.ranks import failing_together, own_share, sum_over_ranks
+from ..solvers.ranks import failing_together, own_pieces, sum_over_ranks
 from ..solvers.solver import Factors, HeldOut, Solver, System
 from .predictors import FittedTrend, Predictor
 from .prior import Prior
@@ -133,9 +133,8 @@ class _Around:
         self.predictor, self.cells = predictor, cells_at(predictor.system.data, points)
         self.all = Batch(predictor.system, self.cells)
         self.rows, self.gather = self.all.rows, self.all.gather
-        lines = torch.arange(len(points), device=points.device)
-        own = lines[own_share(lines, predictor.distributed)]
-        self._pieces = own.split(batch_length(predictor.system, self.cells)) if len(own) else ()
+        length = batch_length(predictor.system, self.cells)
+        self._pieces = own_pieces(points, length, predictor.distributed)
         self._kept = list(self._batches()) if len(self._pieces) <= KEPT_BATCHES else None
 
     def cross(self, flat: Rows) -> Tensor:

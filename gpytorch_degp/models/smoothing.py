@@ -26,19 +26,12 @@ def is_jittery(predictor: Predictor) -> bool:
 
 def smoothed(predictor: Predictor, rows: Rows, plain: Tensor) -> Tensor:
     """The `plain` mean of `rows`, `(..., n, k)`, without the jitter if they are a few values."""
-    X = rows.X
-    few = 0 < X.shape[:-1].numel() <= predictor.root.piece_rows(Rows(X.flatten(0, -2)))
-    if (
-        rows.terms is not rows
-        or rows.slots
-        or rows.width > 1
-        or predictor.batch_shape
-        or predictor.requires_grad
-        or is_transformed(X)
-        or not few
-    ):
+    X, latent = rows.X, predictor.latent
+    values_only = rows.terms is rows and not rows.slots and rows.width == 1
+    fantasy = predictor.batch_shape or predictor.requires_grad
+    if not values_only or fantasy or is_transformed(X) or not is_jittery(latent):
         return plain
-    if not is_jittery(latent := predictor.latent):
+    if not 0 < X.shape[:-1].numel() <= predictor.root.piece_rows(Rows(X.flatten(0, -2))):
         return plain
     line, reach = _from_lattice(latent, X.detach())[..., None], TOLERATED * latent.rounding
     line, low, high = (

@@ -1,5 +1,6 @@
 """Which observations a model takes as they are, which it rescales, and which it leaves out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -45,11 +46,15 @@ class Outlier(NamedTuple):
         point, order = data.points[data.point[rows[0]]], int(data.orders[rows[0]])
         return Outlier(tuple(point.tolist()), order, tuple(data.values[rows].tolist()))
 
-    def rows(self, data: Dataset) -> Tensor:
-        """Whether each row is part of it, `(N,)`."""
-        here = (data.points == data.points.new_tensor(self.point)).all(-1)[data.point]
-        same = torch.isin(data.values, data.values.new_tensor(self.values))
-        return here & same & (data.orders == self.order)
+
+def outlier_rows(outliers: Sequence[Outlier], data: Dataset) -> Tensor:
+    """Whether each row is part of one of `outliers`, `(N,)`."""
+    found = torch.zeros_like(data.point, dtype=torch.bool)
+    keys = data.values.new_tensor([(*o.point, o.order, v) for o in outliers for v in o.values])
+    rows = torch.isin(data.values, keys[:, -1]).nonzero()[:, 0]
+    own = data.points[data.point[rows]], data.orders[rows], data.values[rows]
+    found[rows] = find_rows(torch.column_stack(own), keys) >= 0
+    return found
 
 
 @dataclass(frozen=True)
@@ -74,13 +79,7 @@ class Trust:
         kept = torch.ones_like(data.point, dtype=torch.bool)
         for source in self.ignored:
             kept &= ~source.rows(data)
-        if self.outliers:
-            listed = [(*o.point, o.order, value) for o in self.outliers for value in o.values]
-            keys = data.values.new_tensor(listed)
-            rows = torch.isin(data.values, keys[:, -1]).nonzero()[:, 0]
-            own = data.points[data.point[rows]], data.orders[rows], data.values[rows]
-            kept[rows[find_rows(torch.column_stack(own), keys) >= 0]] = False
-        return kept
+        return kept & ~outlier_rows(self.outliers, data) if self.outliers else kept
 
     def factors(self, data: Dataset) -> Tensor:
         """What each row is to be divided by, `(N,)`."""

@@ -1,6 +1,6 @@
 """Inference from near neighbours: predictions on all the data, and training on patches of it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
@@ -17,7 +17,7 @@ from ..solvers.patches import Patches
 from ..solvers.solver import HeldOut, System
 from ..solvers.span import has_full_gradient
 from .groups import NEARLY_DUPLICATE, twin_places
-from .inference import GROUP_ROWS, Inference, Sampled, probes_among
+from .inference import GROUP_ROWS, Divided, Inference, Sampled, probes_among
 from .nearby import Nearby
 from .predictors import Predictor
 from .prior import Prior
@@ -32,10 +32,9 @@ TWIN_SEARCH = 16  # neighbours; twins beyond those are found through each other
 
 
 @dataclass(frozen=True, eq=False)
-class Patched(Inference):
-    """Independent patches of up to `neighbours` points. `labels`, `(P,)`, is each point's patch."""
+class Patched(Divided):
+    """Independent patches of up to `neighbours` points."""
 
-    labels: Tensor
     neighbours: int
     distributed: bool
 
@@ -57,10 +56,6 @@ class Patched(Inference):
         """Within the patches, since the gaps between them are full of other data."""
         patches = (self.data.points[self.labels == label] for label in self.labels.unique())
         return torch.cat([probes_among(points, 2) for points in patches])
-
-    @property
-    def takes_batches(self) -> bool:
-        return False
 
     @cached_property
     def is_wide(self) -> bool:
@@ -86,9 +81,6 @@ class Patched(Inference):
             return [table]
         sizes = (table >= 0).sum(-1)  # a reduced system takes no padding
         return [table[sizes == size] for size in sizes.unique()]
-
-    def _on(self, data: Dataset, points: Tensor) -> Self:
-        return replace(self, data=data, labels=self.labels[points.unique()])
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +130,7 @@ def _is_wide(data: Dataset, neighbours: int) -> bool:
 
 
 def _default_neighbours(data: Dataset) -> int:
-    if _is_wide(data, NEIGHBOURS) or not len(data):
+    if _is_wide(data, NEIGHBOURS):
         return NEIGHBOURS
     least, most = (rows * len(data.points) // len(data) for rows in NEIGHBOUR_ROWS)
     return max(min(max(NEIGHBOURS, least), most), 2)

@@ -51,7 +51,7 @@ class View:
         self.visible = self.distances < 1e-6
 
     def name(self, axis: int) -> str:
-        return str(self.model.columns[axis]) if self.model.columns else f"$x_{{{axis}}}$"
+        return _input_name(self.model, axis)
 
     def held(self) -> str:
         """Where the other inputs are, in words."""
@@ -131,7 +131,7 @@ def output_scale(model: DerivativeModel, operator: Operator) -> str:
 
 def label_of(operator: Operator, model: DerivativeModel) -> str:
     """With the names of the output and the inputs, where they have any."""
-    name, columns = "$f$" if model.output is None else str(model.output), model.columns
+    name = "$f$" if model.output is None else str(model.output)
     if operator.group == SUMS:
         return f"sum of operators on {name}"
     if not isinstance(operator, Partial):
@@ -139,5 +139,9 @@ def label_of(operator: Operator, model: DerivativeModel) -> str:
     if operator.order == 0:
         return name
     power = "" if operator.order == 1 else f"$^{operator.order}$"
-    inputs = (columns[axis] if columns else f"$x_{{{axis}}}$" for axis in operator.axes)
-    return f"∂{power}{name} / {' '.join(f'∂{each}' for each in inputs)}"
+    inputs = " ".join(f"∂{_input_name(model, axis)}" for axis in operator.axes)
+    return f"∂{power}{name} / {inputs}"
+
+
+def _input_name(model: DerivativeModel, axis: int) -> str:
+    return str(model.columns[axis]) if model.columns else f"$x_{{{axis}}}$"

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .batches import Batch, batch_length, batch_of, cells_at
-from .ranks import failing_together, own_share, sum_over_ranks
+from .ranks import failing_together, own_pieces, sum_over_ranks
 from .solver import Evidence, HeldOut, Solver, System
 
 
@@ -42,11 +42,9 @@ class Patches(Solver):
     def _batches(self) -> list[Batch]:
         batches: list[Batch] = []
         for table in self.tables:
-            lines = torch.arange(len(table), device=table.device)
-            if len(own := table[own_share(lines, self.distributed)]):
-                cells = cells_at(self.system.data, own)
-                pieces = cells.split(batch_length(self.system, cells))
-                batches += [batch_of(self.system, piece) for piece in pieces]
+            cells = cells_at(self.system.data, table)
+            pieces = own_pieces(table, batch_length(self.system, cells), self.distributed)
+            batches += [batch_of(self.system, cells[lines]) for lines in pieces]
         return batches
 
     def _own_evidence(self, noise: Tensor, B: Tensor) -> Tensor:

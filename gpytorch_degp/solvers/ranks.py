@@ -23,6 +23,12 @@ def own_share(groups: Tensor, is_distributed: bool) -> Tensor:
     return groups % distributed.get_world_size() == distributed.get_rank()
 
 
+def own_pieces(table: Tensor, length: int, is_distributed: bool) -> list[Tensor]:
+    """The numbers of this process's lines of `table`, in pieces of at most `length`."""
+    lines = torch.arange(len(table), device=table.device)
+    return [piece for piece in lines[own_share(lines, is_distributed)].split(length) if len(piece)]
+
+
 def sum_over_ranks(
     fn: Callable[..., Tensor],
     inputs: Sequence[Tensor],
