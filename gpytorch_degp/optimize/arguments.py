@@ -48,6 +48,7 @@ def evaluations_of(
         np.vstack([old[0], values]),
         np.vstack([old[1], np.concatenate(slopes, 1)]),
         np.isin(np.arange(m), equalities),
+        earlier.width,
     )
 
 

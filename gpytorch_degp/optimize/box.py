@@ -26,6 +26,11 @@ class Box:
         return bool(np.isfinite([self.lower, self.upper]).all())
 
     @property
+    def ranges(self) -> NDArray:
+        """`width`, with zero for the fixed inputs."""
+        return self.width * self._free
+
+    @property
     def middle(self) -> NDArray:
         return self.clipped(self.origin + self.width / 2)
 
@@ -49,7 +54,9 @@ class Box:
 
     def scaled(self, history: History) -> History:
         slopes = (history.slopes * self.width)[..., self._free]
-        return replace(history, X=self.unit(history.X), slopes=slopes)
+        return replace(
+            history, X=self.unit(history.X), slopes=slopes, width=np.ones(self._free.sum())
+        )
 
     @property
     def _free(self) -> NDArray:

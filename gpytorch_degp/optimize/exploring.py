@@ -1,6 +1,7 @@
 """Proposals from a model of the whole box, by expected improvement."""
 
 import warnings
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from botorch.acquisition.analytic import (
     LogConstrainedExpectedImprovement,
     LogProbabilityOfFeasibility,
 )
+from botorch.models.model import Model
 from botorch.optim import optimize_acqf
 from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
@@ -17,7 +19,7 @@ from torch import Tensor
 
 from ..fitting import DistrustWarning, fit
 from ..models import MultiOutputGP
-from .history import FEASIBLE, History
+from .history import History
 
 # Of the box's diagonal. A descent's cluster would tell the lengthscales of one basin alone.
 SPACING = 0.02
@@ -77,7 +79,7 @@ def most_promising(
             batch_initial_conditions=starts,
             retry_on_optimization_warning=False,
         )
-    return found[0][0].numpy(force=True), float(found[1].exp())
+    return found[0][0].numpy(force=True), float(found[1].exp() * model[0].scaling.y_std)
 
 
 def is_beside(point: NDArray, others: NDArray) -> bool:
@@ -93,18 +95,34 @@ def furthest(taken: NDArray, rng: np.random.Generator) -> NDArray:
 
 
 def _improvement(model: MultiOutputGP, history: History, pending: NDArray) -> AcquisitionFunction:
-    best = -history.y[history.best]
+    """In units of the objective's spread."""
+    best, scaled = -history.y[history.best], _InSpreads(model)
     if not len(history.equal):
         believed = np.max(model.predict(pending)) if len(pending) else best
-        return LogExpectedImprovement(model[0], torch.tensor(max(best, believed)))
-    bands = EQUALITY_BAND * history.values[~history.failed, 1:].std(0) + FEASIBLE
-    limits: dict = {
-        i: (-band, band) if equal else (0.0, None)
-        for i, (band, equal) in enumerate(zip(bands.tolist(), history.equal, strict=True), start=1)
-    }
-    if history.violation[history.best] > FEASIBLE:
-        return LogProbabilityOfFeasibility(model, limits).double()
-    return LogConstrainedExpectedImprovement(model, torch.tensor(best), 0, limits).double()
+        return LogExpectedImprovement(scaled, max(best, believed) / scaled.spreads[0])
+    band = -EQUALITY_BAND, EQUALITY_BAND
+    limits: dict = {i: band if equal else (0.0, None) for i, equal in enumerate(history.equal, 1)}
+    if not history.feasible[history.best]:
+        return LogProbabilityOfFeasibility(scaled, limits).double()
+    return LogConstrainedExpectedImprovement(scaled, best / scaled.spreads[0], 0, limits).double()
+
+
+class _InSpreads(Model):
+    """Each output over its spread, since BoTorch's floor on variances is absolute."""
+
+    def __init__(self, model: MultiOutputGP) -> None:
+        super().__init__()
+        self.model, self.spreads = model, torch.stack([own.scaling.y_std for own in model])
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.spreads)
+
+    def posterior(self, X: Tensor, *_: Any, **__: Any) -> Any:
+        found = self.model.posterior(X)
+        return SimpleNamespace(
+            mean=found.mean / self.spreads, variance=found.variance / self.spreads**2
+        )
 
 
 class _Avoiding(AcquisitionFunction):

@@ -1,11 +1,13 @@
 """Every evaluation so far."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-FEASIBLE = 1e-6  # the violation that is tolerated, in a constraint's own units, as SLSQP's default
+# A constraint may be missed by this much in its own units, as under SLSQP. That is kept within
+# these shares of its change over the inputs' ranges: less is rounding, and more is a real miss.
+FEASIBLE, FEASIBLE_SHARES = 1e-6, (1e-12, 1e-6)
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,16 +19,19 @@ class History:
         values: The objective and then the constraints, `(n, 1 + m)`. A failed run has NaN.
         slopes: Their gradients, `(n, 1 + m, d)`.
         equal: Whether each constraint is c = 0, and not c ≥ 0, `(m,)`.
+        width: The range of each input, `(d,)`.
     """
 
     X: NDArray
     values: NDArray
     slopes: NDArray
     equal: NDArray
+    width: NDArray
 
     @staticmethod
-    def empty(d: int) -> "History":
-        return History(np.empty((0, d)), np.empty((0, 1)), np.empty((0, 1, d)), np.empty(0, bool))
+    def empty(width: NDArray) -> "History":
+        X = np.empty((0, len(width)))
+        return History(X, np.empty((0, 1)), X[:, None], np.empty(0, bool), width)
 
     def __len__(self) -> int:
         return len(self.X)
@@ -55,11 +60,18 @@ class History:
         return self.shortfalls(self.values[:, 1:]).max(-1, initial=0)
 
     @property
+    def feasible(self) -> NDArray:
+        """Whether each point meets all the constraints within their tolerance, `(n,)`."""
+        changes = np.linalg.norm(self.slopes[:, 1:] * self.width, axis=-1)
+        tolerance = np.clip(FEASIBLE, *(share * changes for share in FEASIBLE_SHARES))
+        return (self.shortfalls(self.values[:, 1:]) <= tolerance).all(-1)
+
+    @property
     def best(self) -> int | None:
         """The number of the lowest feasible point, or else of the least infeasible one."""
         if self.failed.all():
             return None
-        excess = np.where(self.violation > FEASIBLE, self.violation, 0)
+        excess = np.where(self.feasible, 0, self.violation)
         return int(np.lexsort([self.y, excess, self.failed])[0])
 
     def shortfalls(self, constraints: NDArray) -> NDArray:
@@ -67,4 +79,4 @@ class History:
         return np.where(self.equal, np.abs(constraints), np.maximum(-constraints, 0))
 
     def rows(self, index: NDArray) -> "History":
-        return History(self.X[index], self.values[index], self.slopes[index], self.equal)
+        return replace(self, X=self.X[index], values=self.values[index], slopes=self.slopes[index])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .history import FEASIBLE, History
+from .history import History
 from .steps import StepProblem
 from .taylor import Neighbours, Settings, TaylorModel, fitted
 
@@ -78,7 +78,7 @@ class Descent:
         )
         point = np.clip(x + axes @ problem.solved(), lower, upper)
         gain = self._gain(problem, (point - x) @ axes)
-        resolution = np.finfo(float).eps * abs(value) * (history.violation[self.centre] <= FEASIBLE)
+        resolution = np.finfo(float).eps * abs(value) * history.feasible[self.centre]
         if np.linalg.norm(point - x) < SHORTEST_STEP or abs(gain) <= resolution:
             return None
         if gain < 0:  # SLSQP has lost its way on models that are wild so far out
@@ -171,7 +171,7 @@ def is_promising(history: History, new: int) -> bool:
         return new == history.best
     slopes = np.linalg.norm(history.slopes[new], axis=-1)
     distance = (history.shortfalls(history.values[new, 1:]) / (slopes[1:] + 1e-300)).sum()
-    near = 0 < distance < FIRST_RADIUS and history.violation[history.best] <= FEASIBLE
+    near = 0 < distance < FIRST_RADIUS and history.feasible[history.best]
     return bool(near and history.y[new] + slopes[0] * distance < history.y[history.best])
 
 

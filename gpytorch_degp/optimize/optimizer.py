@@ -13,7 +13,7 @@ from .arguments import as_array, evaluations_of
 from .box import Box, box_of
 from .exploring import FIRST_DESIGN, furthest, global_model, is_beside, most_promising, thinned
 from .files import read_state, write_state
-from .history import FEASIBLE, History
+from .history import History
 from .local import FIRST_RADIUS, Descent, Step, is_promising
 from .result import Result, result_of
 from .taylor import Settings
@@ -68,7 +68,7 @@ class Optimizer:
         self._explores = search == "global" and self._box.is_finite
         self._equalities = np.ravel(equalities).astype(int).tolist()
         self._budget, self._seed = max_evaluations and int(max_evaluations), int(seed)
-        self.history = History.empty(len(self._box.lower))
+        self.history = History.empty(self._box.ranges)
         self._pending: list[_Pending] = []
         self._descent: Descent | None = None
         self._finished = False  # whether the descent has converged
@@ -139,6 +139,7 @@ class Optimizer:
     def save(self, path: str | os.PathLike) -> None:
         """Write the whole state, pending points included, to a file that holds no code."""
         parts: dict[str, Any] = {"_box": asdict(self._box), "history": asdict(self.history)}
+        del parts["history"]["width"]  # the box has it
         parts |= {"_descent": self._descent and asdict(self._descent)}
         write_state(vars(self) | parts | {"_pending": list(map(asdict, self._pending))}, path)
 
@@ -147,7 +148,8 @@ class Optimizer:
         """The optimizer that was saved. It proposes what that one would have."""
         state, optimizer = read_state(path), cls.__new__(cls)
         vars(optimizer).update(state)
-        optimizer._box, optimizer.history = Box(**state["_box"]), History(**state["history"])
+        optimizer._box = box = Box(**state["_box"])
+        optimizer.history = History(**state["history"], width=box.ranges)
         optimizer._pending = [_Pending(**each) for each in state["_pending"]]
         if descent := state["_descent"]:
             settings = [Settings(**each) for each in descent.pop("settings")]
@@ -208,7 +210,7 @@ class Optimizer:
         if step is None:
             return True
         left = (self._budget or np.inf) - len(history) - len(self._pending)
-        if left <= history.X.shape[1] + 2 or history.violation[history.best] > FEASIBLE:
+        if left <= history.X.shape[1] + 2 or not history.feasible[history.best]:
             return False
         better_half = np.sort(history.y[~history.failed])[: len(history) // 2 + 1]
         if step.gain < SETTLED * np.ptp(better_half):

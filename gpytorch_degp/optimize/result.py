@@ -9,7 +9,7 @@ from ..fitting import fit
 from ..models import DerivativeGP
 from .box import Box
 from .exploring import thinned
-from .history import FEASIBLE, History
+from .history import History
 
 MODEL_SPACING, MODEL_ROWS = 1e-3, 2000  # closer points add nothing, and more rows take minutes
 
@@ -20,7 +20,7 @@ class Result(OptimizeResult):
     Attributes:
         x: The lowest feasible point, or else the least infeasible one.
         fun, jac: Its value and gradient.
-        maxcv: The most by which it misses a constraint. Up to 1e-6 counts as feasible.
+        maxcv: The most by which it misses a constraint.
         success: Whether it is feasible, and the search converged or was a global one.
         status, message: Why the search ended: 0 converged, 1 out of evaluations, 2 no feasible
             point, 3 every run failed, 99 stopped.
@@ -52,7 +52,7 @@ def result_of(history: History, box: Box, converged: bool, explored: bool) -> Re
         found = {"x": history.X[best].copy(), "fun": float(history.y[best])}
         found |= {"jac": history.grad[best].copy(), "maxcv": float(history.violation[best])}
         status, message = (0, "Converged.") if converged else (1, "The evaluations are used up.")
-        if history.violation[best] > FEASIBLE:
+        if not history.feasible[best]:
             status, message = 2, "No feasible point was found."
     success = status == 0 or (status == 1 and explored)
     return Result(

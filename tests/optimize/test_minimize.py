@@ -48,6 +48,28 @@ def test_any_units(scale, offset, unit):
     np.testing.assert_allclose(result.x / unit, 0.3, atol=1e-6)
 
 
+@pytest.mark.parametrize("search", ["local", "global"])
+@pytest.mark.parametrize("unit", [1e-9, 1e12])
+def test_constraints_in_any_units(unit, search):
+    on_hyperbola = NonlinearConstraint(
+        lambda x: unit * x.prod(), unit, np.inf, lambda x: unit * x[::-1]
+    )
+    options = {"bounds": [(0.1, 3)] * 2, "constraints": on_hyperbola, "max_evaluations": 14}
+    result = minimize(lambda x: (x @ [1, 4], [1, 4]), [0.3, 0.2], search=search, **options)
+    assert result.success
+    np.testing.assert_allclose(result.x, [2, 0.5], rtol=1e-4)
+
+
+def test_a_global_search_takes_the_same_points_in_any_units():
+    def points(unit):
+        def fun(x):
+            return unit * (np.sin(5 * x) + x**2).sum(), unit * (5 * np.cos(5 * x) + 2 * x)
+
+        return minimize(fun, [1.0, 1.0], bounds=[(-2, 2)], max_evaluations=14).history.X
+
+    np.testing.assert_allclose(points(2.0**-40), points(1.0), atol=1e-6)
+
+
 def test_noisy_gradients():
     rng = np.random.default_rng(0)
     result = minimize(
