@@ -231,6 +231,8 @@ def _value_table(X: Tensor, Y: ArrayLike, var: ArrayLike, names: tuple[str, str]
             f"{names[0]} has shape {tuple(values.shape)}; expected one output, ({n},) or ({n}, 1). "
             "For several outputs, use MultiOutputGP."
         )
+    if var is not None and X.shape[-1] > 1 and as_tensor(var, names[1]).shape == X.shape:
+        raise ValueError(f"{names[1]} has the shape of the points; pass gradients as grad=.")
     values = as_values(values, names[0], (*values.shape[:-2], n, 1), X.device)
     return Table(X, [Partial()], values, as_variances(var, names[1], values))
 

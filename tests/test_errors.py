@@ -32,6 +32,7 @@ def spoiled(data, value):
         ({"grad": spoiled(G, -torch.inf)}, "grad holds infinity"),
         ({"train_Y": Y * 1j}, "train_Y is complex"),
         ({"train_Yvar": -1.0}, "train_Yvar holds negative.*expected"),
+        ({"train_Yvar": G, "grad": None}, "train_Yvar has the shape of the points.*grad="),
         ({"grad_var": spoiled(G.abs(), -1)}, "grad_var holds negative"),
         ({"grad_var": torch.ones(5)}, r"grad_var has shape \(5,\); expected"),
         ({"grad": None, "grad_var": 0.1}, "grad_var was given without grad"),

@@ -88,6 +88,15 @@ def test_names_logarithmic_axes_and_a_legend_that_is_clear_of_the_data(plot):
     plt.close(ax.figure)
 
 
+def test_inputs_go_by_name(ax):
+    X, y, G = sample(5, 2)
+    model = DerivativeGP(pd.DataFrame(X.numpy(), columns=["load", "span"]), y, grad=G)
+    x, mean = drawn(plots.plot_slice(model, axis="span", at=[0.5, 0], ax=ax), "mean, 95% band").mT
+    close(mean, model.posterior([[0.5, each] for each in x.tolist()]).mean[:, 0])
+    with pytest.raises(ValueError, match="or axis="):
+        plots.plot_slice(model, 1, ax=ax)
+
+
 def test_submodels_and_weights(ax):
     model = well_conditioned("ensemble", d=1, n=6)
     assert plots.plot_weights(model, ax=ax) is ax

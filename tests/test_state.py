@@ -153,5 +153,10 @@ assert settings() == before
 """
 
 
+def test_a_model_says_that_it_is_not_fitted():
+    assert "fit has not chosen" in repr(build("full", *sample(6, 2)[:2]))
+    assert "fit has not chosen" not in repr(fitted("full", *sample(6, 2)[:2], consider=()))
+
+
 def test_no_global_setting_changes():
     subprocess.run([sys.executable, "-c", SETTINGS], check=True, cwd=SAVED.parents[1])

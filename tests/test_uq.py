@@ -42,6 +42,21 @@ def test_moments(model):
     assert agrees(found.standard_deviation, math.sqrt(31) / 12, 1e-4)
 
 
+def test_an_estimate_serves_as_a_number():
+    estimate = uq.Estimate(1.5, 0.03, 0.04)
+    assert float(estimate) == 1.5 and f"{estimate:.2f}" == "1.50 ± 0.05"
+
+
+def test_a_failure_that_no_run_shows_is_called_an_extrapolation(model):
+    highest = float(model.train_targets.max())
+    seen, unseen = (
+        uq.failure_probability(model, INPUTS, above=highest + gap, samples=1e3)
+        for gap in (-0.01, 0.01)
+    )
+    assert seen.observed and "extrapolation" not in repr(seen)
+    assert not unseen.observed and "extrapolation" in repr(unseen)
+
+
 def test_sobol_indices(model):
     found = uq.sobol_indices(model, INPUTS, samples=2**13)
     assert agrees(found.first_order, np.array([27, 3, 0]) / 31, 3e-3)
@@ -146,6 +161,7 @@ def test_several_outputs():
         (INPUTS | {"d": 1}, {}, r"has \['d'\]"),
         (INPUTS | {"a": (0, 1)}, {}, "input a is"),
         (INPUTS | {"b": stats.norm(0, -1)}, {}, "distribution of b gives NaN"),
+        (INPUTS | {"a": stats.norm}, {}, "The input a is"),
         (INPUTS, {"samples": 3}, "samples is 3"),
         (INPUTS, {"above": None}, "expected one of them"),
         (INPUTS, {"below": 2}, "below less than above"),

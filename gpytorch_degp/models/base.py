@@ -270,6 +270,8 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
 
     def _details(self) -> dict[str, str]:
         details = {"structure": self.described(), "warp": self.warp.chosen or "none"}
+        if not self.record.searched_points and self.structure == Structure():
+            details["structure"] += " (fit has not chosen it)"
         details |= self.roles.described(self.data.points, self.columns)
         if self.bounds:
             limited = (~table.values.isnan().all(-1) for table in self.bounds)

@@ -34,8 +34,12 @@ class Roles:
     def of(cat_dims: Any, fidelity_dim: Any, X: ArrayLike, d: int, found: CategoryNames) -> "Roles":
         """From the constructor's arguments, and the categorical columns `found` in `X`."""
         columns = labels_of(X).columns
-        fidelity = None if fidelity_dim is None else _axis("fidelity_dim", fidelity_dim, columns, d)
-        categorical = {_axis("cat_dims", each, columns, d) for each in as_list(cat_dims)}
+        fidelity = (
+            None
+            if fidelity_dim is None
+            else column_number("fidelity_dim", fidelity_dim, columns, d)
+        )
+        categorical = {column_number("cat_dims", each, columns, d) for each in as_list(cat_dims)}
         if fidelity in categorical:
             raise ValueError(f"Column {fidelity} is in cat_dims and is fidelity_dim; expected one.")
         categorical |= {(columns or []).index(column) for column in found} - {fidelity}
@@ -121,7 +125,8 @@ def as_list(cat_dims: Any) -> list[Any]:
     return list(cat_dims) if several else [cat_dims] * (cat_dims is not None)
 
 
-def _axis(argument: str, given: Any, columns: Names, d: int) -> int:
+def column_number(argument: str, given: Any, columns: Names, d: int) -> int:
+    """From the number or the name that was `given`."""
     if isinstance(given, Integral) and not isinstance(given, bool) and -d <= int(given) < d:
         return int(given) % d
     if columns and given in columns:

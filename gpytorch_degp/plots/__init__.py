@@ -42,7 +42,7 @@ def plot_slice(
     model: DerivativeModel,
     operator: Operator = VALUE,
     *,
-    axis: int = 0,
+    axis: int | str = 0,
     at: ArrayLike = None,
     bounds: Bounds | None = None,
     truth: Truth | None = None,
@@ -53,13 +53,14 @@ def plot_slice(
     Where the next derivative along the line was measured, a short stroke marks its slope.
 
     Args:
-        axis: The input that varies.
+        axis: The input that varies, by number or name.
         at: A point `(d,)` that fixes the other inputs. By default, the most central data point.
         bounds: The range of the input. By default, a little more than the data's.
         truth: f as a torch function of `(n, d)`, to draw beside the model.
         ax: Where to draw. By default, a new figure.
     """
     view, ax = View(model, [axis], at, [bounds]), axes_for(ax)
+    (axis,) = view.axes
     X = _line(ax, view, label_of(operator, model), output_scale(model, operator))
     _band(ax, X[:, axis], model.posterior(X, operators=operator), "C0", "mean, 95% band")
     if truth is not None:
@@ -84,7 +85,7 @@ def plot_surface(
     show: Literal["mean", "std", "error"] = "mean",
     operator: Operator = VALUE,
     *,
-    axes: tuple[int, int] = (0, 1),
+    axes: tuple[int | str, int | str] = (0, 1),
     at: ArrayLike = None,
     bounds: tuple[Bounds, Bounds] | None = None,
     truth: Truth | None = None,
@@ -130,13 +131,14 @@ def plot_submodels(
     model: MultiSubmodel,
     operator: Operator = VALUE,
     *,
-    axis: int = 0,
+    axis: int | str = 0,
     at: ArrayLike = None,
     bounds: Bounds | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Each submodel's mean and 95% band, and the ensemble's mean. Arguments as for `plot_slice`."""
     view, ax = View(model, [axis], at, [bounds]), axes_for(ax)
+    (axis,) = view.axes
     X = _line(ax, view, label_of(operator, model), output_scale(model, operator))
     for k, posterior in enumerate(model.submodel_posteriors(X, operator)):
         _band(ax, X[:, axis], posterior, f"C{k}", f"submodel {k}")
@@ -151,13 +153,14 @@ def plot_submodels(
 def plot_weights(
     model: MultiSubmodel,
     *,
-    axis: int = 0,
+    axis: int | str = 0,
     at: ArrayLike = None,
     bounds: Bounds | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Each submodel's weight along one input. The arguments are as for `plot_slice`."""
     view, ax = View(model, [axis], at, [bounds]), axes_for(ax)
+    (axis,) = view.axes
     X = _line(ax, view, "weight", "linear")
     for k, weight in enumerate(model.weights(X).unbind(-1)):
         ax.plot(*arrays(X[:, axis], weight), color=f"C{k}", label=f"submodel {k}")

@@ -1,12 +1,14 @@
 """A line or a plane through a model's inputs, and the data that shows on it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..arrays import ArrayLike
 from ..models.base import DerivativeModel
+from ..models.columns import column_number
 from ..operators import SUMS, Operator, Partial
 from ..rows import Rows
 from .style import scale_for
@@ -28,13 +30,15 @@ class View:
     def __init__(
         self,
         model: DerivativeModel,
-        axes: list[int],
+        axes: list[Any],
         at: ArrayLike,
         bounds: Sequence[Bounds | None] | None,
     ) -> None:
+        argument = "axis" if len(axes) == 1 else "axes"
+        axes = [column_number(argument, axis, model.columns, model.data.dim) for axis in axes]
         self.model, self.data, self.axes = model, model.data, axes
-        if len(set(axes) & set(range(self.data.dim))) < len(axes):
-            raise ValueError(f"Got axes {axes}; expected distinct ones below {self.data.dim}.")
+        if len(set(axes)) < len(axes):
+            raise ValueError(f"Got axes {axes}; expected distinct ones.")
         points, scaling = self.data.points, model.scaling
         self.at = points[self._most_central()] if at is None else model._points(at)[0].detach()
         given = list(zip(axes, bounds or [None] * len(axes), strict=True))
@@ -131,6 +135,8 @@ def output_scale(model: DerivativeModel, operator: Operator) -> str:
 
 def label_of(operator: Operator, model: DerivativeModel) -> str:
     """With the names of the output and the inputs, where they have any."""
+    if not isinstance(operator, Operator):
+        raise ValueError(f"operator is {operator!r}; expected one such as Partial(0), or axis=.")
     name = "$f$" if model.output is None else str(model.output)
     if operator.group == SUMS:
         return f"sum of operators on {name}"

@@ -51,6 +51,8 @@ def saved_form(model: Model) -> Contents:
 def write(contents: Contents, path: str | os.PathLike) -> None:
     """Beside `path`, and then renamed."""
     target = Path(path).resolve()
+    if not target.parent.is_dir():  # or else the error would name the draft
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:
         with (draft := Path(folder, "model")).open("wb") as file:
             torch.save(contents, file)

@@ -47,6 +47,12 @@ class Estimate:
         i = labels.index(key) if key in labels else key
         return Estimate(self.value[i], self.surrogate_std[i], self.sampling_std[i])
 
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.value:{spec}} ± {self.std:{spec}}" if spec else str(self)
+
     def __repr__(self) -> str:
         if np.ndim(self.value) == 0:
             return _number(self.value, self.std)

@@ -1,13 +1,14 @@
 """Quasi-random samples of the inputs, and the model's results at them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 from botorch.sampling.pathwise import draw_matheron_paths
 from numpy.typing import NDArray
+from scipy import stats
 from scipy.stats import qmc
 
 from ..kernels.features import NoSpectrumError
@@ -36,8 +37,8 @@ class Study:
     def __init__(self, model: DerivativeModel, inputs: Inputs, samples: int, seed: int) -> None:
         if model.batch_shape:
             raise NotImplementedError("A model with batches of new data cannot be studied.")
-        if not isinstance(samples, Integral) or samples < 4 * DESIGNS:
-            raise ValueError(f"samples is {samples!r}; expected a whole number from {4 * DESIGNS}.")
+        if not (isinstance(samples, Real) and 4 * DESIGNS <= samples < np.inf):
+            raise ValueError(f"samples is {samples!r}; expected {4 * DESIGNS} or more.")
         self.model, self.rng = model, np.random.default_rng(seed)
         self.labels = model.columns or [f"x{axis}" for axis in range(model.data.dim)]
         self.output = "f" if model.output is None else str(model.output)
@@ -104,13 +105,20 @@ def _in_column_order(inputs: Inputs, model: DerivativeModel) -> list[Any]:
     return listed
 
 
+def _is_family(given: Any) -> bool:
+    """Whether it is one of SciPy's named distributions, which is yet to be given parameters."""
+    return any(given is each for each in vars(stats).values())
+
+
 def _quantiles(given: Any, name: Any, categories: dict) -> Callable[[NDArray], NDArray]:
     """The inverse distribution function. SciPy has two names for it."""
     if isinstance(given, str) and given in categories.get(name, ()):
         given = categories[name].index(given)
     if isinstance(given, Real):
         return lambda unit: np.full_like(unit, given)
-    if (function := getattr(given, "ppf", getattr(given, "icdf", None))) is None:
+    function = getattr(given, "ppf", getattr(given, "icdf", None))
+    # Without its parameters, one such as `norm` would pass for the standard one.
+    if function is None or _is_family(given):
         raise ValueError(
             f"The input {name} is {given!r}; expected a SciPy distribution of one variable, such "
             "as norm(5, 0.1), or a number to hold it at."

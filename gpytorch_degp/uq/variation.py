@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 UNLIKELY = 1e-4  # a point with less chance of being on the other side of a limit is taken as sure
+EXTRAPOLATED = "No run has failed, so this is an extrapolation. Add runs where it predicts failure."
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -47,10 +48,16 @@ class Moments:
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class FailureProbability(Estimate):
-    """What `failure_probability` gives. `sample` and `output` are as in `Moments`."""
+    """What `failure_probability` gives. `sample` and `output` are as in `Moments`.
+
+    Attributes:
+        observed: Whether any of the model's own values is a failure. If none is, the estimate is
+            an extrapolation, and a peak that no run has touched is missing from its uncertainty.
+    """
 
     above: float
     below: float
+    observed: bool
     sample: NDArray
     output: str
 
@@ -67,7 +74,8 @@ class FailureProbability(Estimate):
         return plot_failures(self, ax)
 
     def __repr__(self) -> str:
-        return breakdown({self.event: Estimate(self.value, self.surrogate_std, self.sampling_std)})
+        table = breakdown({self.event: Estimate(self.value, self.surrogate_std, self.sampling_std)})
+        return table if self.observed else f"{table}\n{EXTRAPOLATED}"
 
 
 @for_each_output
@@ -135,4 +143,8 @@ def failure_probability(
     found = Estimate.of(fails(values).reshape(X.shape[:2]).mean(-1), deviations)
     sampling = max(found.sampling_std, 1 / len(points))  # finding no failure does not rule one out
     parts = found.value, found.surrogate_std, sampling
-    return FailureProbability(*parts, above=upper, below=lower, sample=values, output=study.output)
+    trusted = model.trusted_data
+    observed = bool(fails(trusted.values[trusted.orders == 0].numpy(force=True)).any())
+    return FailureProbability(
+        *parts, above=upper, below=lower, observed=observed, sample=values, output=study.output
+    )

@@ -17,7 +17,7 @@ from gpytorch_degp import Partial, export, gradient, load, save
 from gpytorch_degp.models.multi_output import outputs_of
 
 from .. import released
-from ..helpers import close, moments, quiet_fit
+from ..helpers import close, moments, quiet_fit, well_conditioned
 from .models import MODELS, fantasies, made, points_for, squash
 
 SAVED = Path(__file__).parents[1] / "saved"
@@ -114,6 +114,11 @@ def test_a_prior_on_the_model_is_pickled_and_its_loss_in_a_file_is_announced(tmp
 
 def log_levels(noise):
     return noise.log_level
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"model\.pt: there is no folder"):
+        save(well_conditioned(), tmp_path / "missing" / "model.pt")
 
 
 def test_a_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch):
