@@ -117,5 +117,5 @@ def test_leave_one_out_parity(kind, ax):
 def test_errors(ax):
     with pytest.raises(ValueError, match="truth"):
         plots.plot_surface(well_conditioned(), "error", ax=ax)
-    with pytest.raises(ValueError, match="axes"):
+    with pytest.raises(ValueError, match="axis has 2; expected a column number below 2"):
         plots.plot_slice(well_conditioned(), axis=2, ax=ax)
