@@ -111,13 +111,9 @@ class _Expansion:
     """
 
     def __init__(self, a: Rows, b: Rows, pairing: Pairing, profile_terms: list[Tensor]) -> None:
-        z1, z2 = a.X[..., None, :], b.X[..., None, :]
         slots = [(s, pairing.left) for s in a.slots] + [(s, pairing.right) for s in b.slots]
         self.idles = [None if slot.idle is None else side(slot.idle) for slot, side in slots]
-        self.singles = [
-            *(pairing.left(_own_dot(u, a.X)) - pairing.dot(u, z2) for u, _ in a.slots),
-            *(pairing.right(_own_dot(v, b.X)) - pairing.dot(z1, v) for v, _ in b.slots),
-        ]
+        self.singles = _singles(a, b, pairing)
         self.pairs = {}
         for i, j in combinations(range(len(slots)), 2):
             (u, side), v = (slots[i][0].ray, slots[i][1]), slots[j][0].ray
@@ -145,6 +141,18 @@ class _Expansion:
                 total.addcmul_(weight, term)
             self.known[slots, order] = total
         return self.known[slots, order]
+
+
+def _singles(a: Rows, b: Rows, pairing: Pairing) -> list[Tensor]:
+    """The derivative of ½‖z − z′‖² along each ray of `a`, and then of `b`."""
+    if pairing is Pairing.DIAGONAL:  # `dot` would copy shared rays for every point
+        sides = (a, a.X - b.X), (b, b.X - a.X)
+        return [pairing.left(_own_dot(ray, gap)) for rows, gap in sides for ray, _ in rows.slots]
+    z1, z2 = a.X[..., None, :], b.X[..., None, :]
+    return [
+        *(pairing.left(_own_dot(u, a.X)) - pairing.dot(u, z2) for u, _ in a.slots),
+        *(pairing.right(_own_dot(v, b.X)) - pairing.dot(z1, v) for v, _ in b.slots),
+    ]
 
 
 def _own_dot(rays: Tensor, X: Tensor) -> Tensor:
