@@ -95,6 +95,8 @@ def test_inputs_go_by_name(ax):
     close(mean, model.posterior([[0.5, each] for each in x.tolist()]).mean[:, 0])
     with pytest.raises(ValueError, match="or axis="):
         plots.plot_slice(model, 1, ax=ax)
+    with pytest.raises(ValueError, match="operator is 1"):
+        plots.plot_surface(model, "mean", 1, ax=ax)
 
 
 def test_submodels_and_weights(ax):

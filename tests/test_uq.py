@@ -77,7 +77,9 @@ def test_active_subspace(model):
 def test_failure_probabilities(model):
     high, low = 0.2 - 1.8 * math.log(2 / 1.8), 0.1 * math.log(2)
     for limits, truth in ({"above": 2.3}, high), ({"above": 2.3, "below": 0.6}, high + low):
-        assert agrees(uq.failure_probability(model, INPUTS, **limits), truth, 0.03 * truth)
+        result = uq.failure_probability(model, INPUTS, **limits)
+        assert agrees(result, truth, 0.03 * truth)
+        assert result.failed.mean() == pytest.approx(result.value)
     never = uq.failure_probability(model, INPUTS, above=9, samples=1000)
     assert never.value == 0 < never.std and "P(load > 9)" in repr(never)
 

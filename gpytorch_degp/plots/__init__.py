@@ -101,7 +101,7 @@ def plot_surface(
     """
     if show not in ("mean", "std", "error") or (show == "error" and truth is None):
         raise ValueError(f'show is {show!r}; expected "mean", "std", or "error" with truth=f.')
-    view, ax = View(model, list(axes), at, bounds), axes_for(ax)
+    view, label, ax = View(model, list(axes), at, bounds), label_of(operator, model), axes_for(ax)
     X = view.grid(GRID_POINTS)
     posterior = model.posterior(X, operators=operator)
     field = (posterior.variance.sqrt() if show == "std" else posterior.mean)[:, 0]
@@ -122,7 +122,7 @@ def plot_surface(
     ax.set(xlabel=view.name(x), xscale=x_scale, ylabel=view.name(y), yscale=y_scale, box_aspect=1)
     draw_design(ax, view)
     ax.set(xlim=view.limits[0], ylim=view.limits[1])
-    set_title(ax, f"{words} of {label_of(operator, model)}", view.held())
+    set_title(ax, f"{words} of {label}", view.held())
     add_legend(ax)
     return ax
 

@@ -27,7 +27,7 @@ def plot_moments(result: Moments, ax: Axes | None) -> Axes:
 
 def plot_failures(result: FailureProbability, ax: Axes | None) -> Axes:
     ax, sample = axes_for(ax), result.sample
-    failed, bins = (sample > result.above) | (sample < result.below), _bins(ax, sample)
+    failed, bins = result.failed, _bins(ax, sample)
     style: dict = {"color": ["C0", "C3"], "label": ["passes", "fails"], "alpha": 0.7}
     ax.hist([sample[~failed], sample[failed]], bins, stacked=True, **style)
     for limit in filter(np.isfinite, (result.below, result.above)):

@@ -1,6 +1,7 @@
 """The distribution of the output: its moments, and the chance that it passes a limit."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -67,6 +68,11 @@ class FailureProbability(Estimate):
         sides = [(sign, x) for sign, x in (("<", self.below), (">", self.above)) if np.isfinite(x)]
         return f"P({' or '.join(f'{self.output} {sign} {x:.4g}' for sign, x in sides)})"
 
+    @property
+    def failed(self) -> NDArray:
+        """Whether each entry of `sample` is a failure."""
+        return _outside(self.sample, self.below, self.above)
+
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """A histogram of the output, with the failures marked."""
         from ..plots.studies import plot_failures
@@ -125,9 +131,7 @@ def failure_probability(
             "less than above. A failure is a result above the one, or below the other."
         )
 
-    def fails(values: NDArray) -> NDArray:
-        return (values > upper) | (values < lower)
-
+    fails = partial(_outside, lower=lower, upper=upper)
     study = Study(model, inputs, samples, seed)
     X = study.designs()[:, 0]
     with torch.no_grad():
@@ -148,3 +152,7 @@ def failure_probability(
     return FailureProbability(
         *parts, above=upper, below=lower, observed=observed, sample=values, output=study.output
     )
+
+
+def _outside(values: NDArray, lower: float, upper: float) -> NDArray:
+    return (values > upper) | (values < lower)
