@@ -1,5 +1,6 @@
-"""The models whose stored states are in `saved`: every kernel, warp and solver of release 0.1."""
+"""The unfitted models whose fitted states, from releases 0.1 and 0.2, are in `saved`."""
 
+import pandas as pd
 import torch
 from gpytorch import kernels
 from gpytorch.kernels import ScaleKernel
@@ -75,4 +76,56 @@ MODELS = {
     "warped": lambda: with_kernel(
         WarpedKernel(kernels.RBFKernel(), KumaraswamyWarp(uniform(9, 2)))
     ),
+}
+
+
+def of(f, n, d, spoil=lambda y, G: (y, G), **options):
+    X, y, G = sample(n, d, f=f)
+    y, G = spoil(y, G)
+    return DerivativeGP(X, y, grad=G, **options)
+
+
+def exponential(X):
+    return torch.exp(5 * X[:, 0] * X[:, 1] - 4 * X[:, 2] + 2 * X[:, 1])
+
+
+def separable(X):
+    return torch.sin(9 * X + torch.arange(X.shape[-1])).sum(-1)
+
+
+def ridge(X):
+    a, b = ((X - 0.5) @ normal(X.shape[-1], 2) / 2).unbind(-1)
+    return torch.sin(2 * a) * torch.cos(b) + b
+
+
+def rippled(X):
+    return 5 * (X - 0.4).square().sum(-1) + 0.02 * torch.sin(300 * X).prod(-1)
+
+
+def wave(X):
+    return torch.sin(3 * X[:, 0]) * torch.exp(X[:, 1]) + X[:, 2] ** 2
+
+
+def with_faults(y, G):
+    return y.index_fill(0, torch.tensor(3), -999), G * torch.tensor([1, 3, 1])
+
+
+def metals():
+    X, y, G = sample(12, 2)
+    frame, size = pd.DataFrame(X.numpy(), columns=["a", "b"]), 1 + torch.arange(12) % 3
+    frame["metal"] = pd.Categorical(["zinc", "iron", "tin"] * 4)
+    return DerivativeGP(frame, pd.Series((size * y).numpy(), name="mass"), grad=size[:, None] * G)
+
+
+MODELS_0_2 = {
+    "output warp": lambda: of(exponential, 16, 3),
+    "logarithm": lambda: of(exponential, 8, 3, output_warp="log"),
+    "additive": lambda: of(separable, 14, 5),
+    "subspace": lambda: of(ridge, 12, 6),
+    "rough": lambda: of(rippled, 25, 2),
+    "bowl": lambda: of(lambda X: X.square().sum(-1) + X[:, 0].sin(), 6, 20),
+    "rescaled and dropped": lambda: of(wave, 22, 3, with_faults),
+    "ignored": lambda: of(wave, 22, 3, lambda y, G: (y, G * torch.tensor([1, 0, 1]))),
+    "categories": metals,
+    "ensemble": lambda: MultiSubmodel(of(exponential, 16, 3), 3),
 }
