@@ -66,7 +66,7 @@ def run(name: str, n: int, solver: str, device: str, seed: int) -> str:
     with warnings.catch_warnings(record=True) as caught:
         model, building = timed(partial(model_for, solver, *train))
         fitting = timed(partial(fit, model, progress=False))[1]
-        factorising = timed(model.predictor)[1]
+        factorising = timed(model.process)[1]
         (mean, std), predicting = timed(partial(model.predict, X[:few], return_std=True))
         coverage = np.mean(np.abs(mean - truth) < 1.96 * std) if few == TESTED else np.nan
         squares = np.sort(((mean if few == TESTED else model.predict(X)) - truth) ** 2)

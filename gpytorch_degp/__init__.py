@@ -1,8 +1,8 @@
 """Gaussian processes that learn from derivatives, for GPyTorch and BoTorch."""
 
 from . import uq
+from .data.observations import Bounded, Observed, observe
 from .diagnostics import check_gradients
-from .exporting import export
 from .fitting import DistrustWarning, FitReport, fit
 from .kernels import (
     AsinhWarp,
@@ -14,12 +14,13 @@ from .kernels import (
     SymmetricKernel,
     WarpedKernel,
 )
-from .means import DerivativeMean, Trend
+from .migrations import keep_module_names
 from .models import DerivativeGP, MultiOutputGP, MultiSubmodel
-from .observations import Bounded, Observed, observe
-from .operators import Directional, Operator, Partial, gradient, hessian, laplacian
+from .operators import Directional, Operator, Partial
+from .operators.algebra import gradient, hessian, laplacian
+from .prior.means import DerivativeMean, Trend
 from .solvers.iterative import ConvergenceWarning
-from .storage import load, save
+from .storage import export, load, save
 from .storage import unpickled as unpickled
 from .validation import leave_one_out
 
@@ -57,3 +58,6 @@ __all__ = [
     "save",
     "uq",
 ]
+
+
+keep_module_names()

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .dataset import Dataset
+from .arguments.labels import Names
+from .data.dataset import Dataset
+from .data.trust import Source
 from .fitting.calibration import variance_scale
 from .fitting.problem import opened
 from .fitting.score import Candidate
 from .fitting.search import Search
 from .fitting.writing import write
-from .labels import Names
 from .models import DerivativeGP
 from .models.base import DerivativeModel
 from .models.multi_output import for_each_output
-from .models.trust import Source
-from .operators import gradient
+from .operators.algebra import gradient
 from .solvers.solver import HeldOut
 
 SIGNIFICANCE = 3.0  # standard deviations

@@ -9,10 +9,10 @@ import torch
 from gpytorch.kernels import Kernel, PeriodicKernel, RBFKernel, RQKernel, ScaleKernel
 from torch import Tensor
 
-from .arrays import ArrayLike, as_points, as_tensor, as_values
+from .arguments.arrays import ArrayLike, as_points, as_tensor, as_values
+from .data.observations import Observed
 from .kernels import HalfIntegerMaternKernel
 from .models import DerivativeGP, MultiSubmodel
-from .observations import Observed
 from .operators import Directional, Operator, Partial
 
 
@@ -185,7 +185,9 @@ def _as_rays(data: ArrayLike, name: str, X: Tensor) -> Tensor:
 def _with_unclaimed(groups: list[list[int]], n: int) -> list[list[int]]:
     """A submodel with no derivatives takes the points that have none."""
     unclaimed = sorted(set(range(n)).difference(*groups))
-    return [group for group in groups if group] + [unclaimed] * (bool(unclaimed) and [] in groups)
+    return [group for group in groups if group] + (
+        [unclaimed] if unclaimed and [] in groups else []
+    )
 
 
 def _kernel(name: str, kernel_type: str, d: int, nu: float) -> Kernel | None:

@@ -10,10 +10,10 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .arrays import ArrayLike
+from .arguments.arrays import ArrayLike
+from .arguments.labels import labels_of, matched
 from .diagnostics import check_gradients, is_checkable
 from .fitting import fit
-from .labels import labels_of, matched
 from .models import DerivativeGP
 
 SCALERS = StandardScaler, MinMaxScaler, MaxAbsScaler, RobustScaler

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .calculus import elementwise_derivatives
-from .dataset import find_rows
+from .data.dataset import find_rows
 from .models.base import DerivativeModel
 from .models.multi_output import for_each_output
 
@@ -62,17 +61,12 @@ def leave_one_out(model: DerivativeModel) -> LeaveOneOut:
     """
     if model.batch_shape:
         raise NotImplementedError("A model with batches of new data cannot be validated.")
-    prior, inference = model.calibrated_prior(), model.inference.validation
-    data, scaling = inference.data, prior.scaling
-    rows = (data.orders == 0).nonzero()[:, 0]
-    if len(rows) == 0 or len(data.points) < 2:
+    data = model.prepared()[0].data
+    if not data.valued_points or len(data.points) < 2:
         raise ValueError("Leave-one-out needs values, and data at two or more points.")
-    held_out = inference.held_out(prior, inference.folds(scaling.span))
-    latent = prior.latent(data)[0][rows] - held_out.errors[rows]
-    mean, slope = elementwise_derivatives(prior.restored, latent, 1)
-    X, observed = model.train_inputs[0], model.train_targets
-    given = torch.column_stack([X, observed.log() if scaling.logarithmic else observed])
-    index = find_rows(given, torch.column_stack([data.points[data.point[rows]], data.values[rows]]))
+    points, values, mean, variance = model.process(updates=False).held_out()
+    X, observed = model.measurements.values()
+    given = torch.column_stack([X, observed.log() if model.scaling.logarithmic else observed])
+    index = find_rows(given, torch.column_stack([points, values]))
     kept, index = index >= 0, index[index >= 0]
-    variance = slope**2 * held_out.variances[rows]
     return LeaveOneOut(X[kept], observed[kept], mean[index], variance[index])

@@ -31,7 +31,7 @@ from gpytorch_degp.acquisition import (
     qDerivativeKnowledgeGradient,
     qDerivativeVarianceReduction,
 )
-from gpytorch_degp.models import vecchia
+from gpytorch_degp.inference.vecchia import method as vecchia
 
 from .handover.models import MODELS, made, points_for
 from .helpers import (

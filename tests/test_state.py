@@ -130,7 +130,7 @@ def test_no_stale_cache(kind, change):
 @KINDS
 def test_the_factor_is_kept_while_nothing_changes(kind):
     model = well_conditioned(kind)
-    assert model.predictor() is model.to(TEST).eval().predictor()
+    assert model.process() is model.to(TEST).eval().process()
 
 
 SETTINGS = """

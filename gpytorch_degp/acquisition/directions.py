@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays import ArrayLike
+from ..arguments.arrays import ArrayLike
 from ..models.base import DerivativeModel
-from ..operators import gradient
+from ..operators.algebra import gradient
 
 
 @torch.no_grad()

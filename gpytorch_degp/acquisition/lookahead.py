@@ -1,6 +1,5 @@
 """BoTorch's look-ahead acquisition functions, with fantasies that include derivatives."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,8 +10,9 @@ from botorch.sampling import MCSampler
 from botorch.utils.transforms import concatenate_pending_points, t_batch_mode_transform
 from torch import Tensor
 
-from ..models.updatable import UpdatableModel
-from ..operators import Operator, Partial, as_operators, gradient
+from ..models.base import DerivativeModel
+from ..operators import Operator, Operators, Partial
+from ..operators.algebra import as_operators, gradient
 
 
 class qDerivativeKnowledgeGradient(qKnowledgeGradient):
@@ -31,9 +31,9 @@ class qDerivativeKnowledgeGradient(qKnowledgeGradient):
 
     def __init__(
         self,
-        model: UpdatableModel,
+        model: DerivativeModel,
         *args: Any,
-        operators: Operator | Iterable[Operator] | None = None,
+        operators: Operators = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(_Measuring(model, _returned(model, operators)), *args, **kwargs)
@@ -52,14 +52,14 @@ class qDerivativeVarianceReduction(AcquisitionFunction):
         X_pending: Points being evaluated now, `(p, d)`.
     """
 
-    model: UpdatableModel
+    model: DerivativeModel
     mc_points: Tensor
 
     def __init__(
         self,
-        model: UpdatableModel,
+        model: DerivativeModel,
         mc_points: Tensor,
-        operators: Operator | Iterable[Operator] | None = None,
+        operators: Operators = None,
         X_pending: Tensor | None = None,
     ) -> None:
         super().__init__(model)
@@ -87,7 +87,7 @@ class _Measuring(Model):
 
     num_outputs = 1
 
-    def __init__(self, model: UpdatableModel, operators: list[Operator]) -> None:
+    def __init__(self, model: DerivativeModel, operators: list[Operator]) -> None:
         super().__init__()
         self.model, self.operators = model, operators
 
@@ -98,15 +98,13 @@ class _Measuring(Model):
     def posterior(self, *args: Any, **kwargs: Any) -> Posterior:
         return self.model.posterior(*args, **kwargs)
 
-    def fantasize(self, X: Tensor, sampler: MCSampler) -> UpdatableModel:
+    def fantasize(self, X: Tensor, sampler: MCSampler) -> DerivativeModel:
         return self.model.fantasize(X, sampler, operators=self.operators)
 
 
-def _returned(
-    model: UpdatableModel, operators: Operator | Iterable[Operator] | None
-) -> list[Operator]:
+def _returned(model: DerivativeModel, operators: Operators) -> list[Operator]:
     """The value, and then the derivatives."""
-    if not isinstance(model, UpdatableModel):
+    if not isinstance(model, DerivativeModel):
         raise NotImplementedError(
             f"{type(model).__name__} does not support fantasies of derivatives; use a DerivativeGP."
         )

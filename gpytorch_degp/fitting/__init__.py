@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
 from inspect import signature
 from typing import Any
 
@@ -10,16 +9,16 @@ from gpytorch.mlls import MarginalLogLikelihood
 
 from ..models.base import DerivativeModel, check_marginal
 from ..models.multi_output import MultiOutputGP, check_model, naming_output, outputs_of
+from ..prior.terms import TERMS
 from .bounding import within_bounds
 from .calibration import variance_scale
-from .candidates import TERMS
 from .optimisers import METHODS
+from .outliers import with_unseen_outliers
 from .problem import opened
 from .refitting import adopted, still_serves
 from .report import DistrustWarning, FitReport, report_on
 from .score import Candidate
 from .search import Search, is_negated
-from .strays import with_strays
 from .writing import write
 
 __all__ = ["DistrustWarning", "FitReport", "fit"]
@@ -121,9 +120,9 @@ def _fitted(
         best, scale = bounded, variance_scale(bounded, search.tried) if calibrate else 1.0
     write(model, problem, best.fit, scale, searched_points)
     if problem.learns_noise:
-        model.record.structure = replace(best.structure, trust=with_strays(model))
-    if model.bounds:
-        model.predictor()  # refuses bounds that the data rules out
+        model.record.trust = with_unseen_outliers(model)
+    if model.measurements.bounds:
+        model.process()  # refuses bounds that the data rules out
     return report_on(model, best, search.tried)
 
 

@@ -4,9 +4,8 @@ import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
-from ..calculus import elementwise_derivatives
-from ..models.prior import Prior
-from ..rows import Rows
+from ..operators.rows import Rows
+from ..prior.prior import Prior
 from ..validation import Z_95
 from .score import Candidate
 
@@ -27,13 +26,13 @@ def _disagreement(best: Candidate, rivals: list[Candidate]) -> float:
     """The mean squared distance of the rivals' predictions from `best`'s, in its variances."""
     if not rivals:
         return 0.0
-    rows = Rows(best.view.inference.probes)
+    rows = Rows(best.view.likelihood.probes)
 
     def predicted(candidate: Candidate) -> tuple[Tensor, Tensor]:
         def moments(prior: Prior) -> tuple[Tensor, Tensor]:
-            predictor = view.inference.predictor(prior)
-            mean, slope = elementwise_derivatives(prior.restored, predictor.mean(rows), 1)
-            spread = slope * predictor.in_pieces(predictor.variance, rows).sqrt()
+            process = view.likelihood.posterior(prior)
+            mean, slope = prior.output.linearised(process.mean(rows))
+            spread = slope * process.in_pieces(process.variance, rows).sqrt()
             return view.y_mean + view.y_std * mean, view.y_std * spread
 
         view = candidate.view
@@ -52,7 +51,7 @@ def _from_held_out(candidate: Candidate) -> float:
     whichever is larger. The other factors are those of a regression's prediction interval, with p
     estimated coefficients and an estimated variance. The errors are correlated and have long
     tails, so Student's t gets a third of the usual degrees of freedom. Where warps have nearly as
-    many parameters as there are rows, their `flattery` replaces the two middle factors. The
+    many parameters as there are rows, their `overfit_factor` replaces the two middle factors. The
     highest fidelity has a z̄² of its own, and alone gives the degrees of freedom.
     """
     view, held_out, count = candidate.view, candidate.held_out, candidate.fit.free
@@ -66,6 +65,8 @@ def _from_held_out(candidate: Candidate) -> float:
     spare = 1 - count / max(candidate.informing_rows, 1)
     estimation = min(1 + count / n, MAX_FACTOR) / max(spare, 1 / MAX_FACTOR)
     # However flattered the errors are, the true ones are no larger than the data's own spread.
-    flattery = min(candidate.flattery, 1 / candidate.error if candidate.error > 0 else 1)
-    estimation = max(estimation, flattery**2)
+    overfit_factor = min(
+        candidate.overfit_factor, 1 / candidate.error if candidate.error > 0 else 1
+    )
+    estimation = max(estimation, overfit_factor**2)
     return max(1.0, *means) * estimation * float(stdtrit(freedom, 0.975) / Z_95) ** 2

@@ -5,13 +5,12 @@ Each is given the best fit so far, and returns starts for structures that differ
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from typing import Any
 
-from gpytorch.means import ConstantMean
-
-from ..kernels.terms import Form
-from ..models.outputs import is_composable
+from ..prior.features import LEARNED_INPUT_WARP, LEARNED_OUTPUT_WARP
+from ..prior.terms import TERM_CONFLICTS, TERMS, Form
 from .design import levels
 from .problem import Fit, Problem
 from .slopes import bowl_of, leading_directions, slope_shape
@@ -23,7 +22,7 @@ from .starts import (
     optional_noise,
     stretched,
     with_noise,
-    with_terms,
+    with_term,
 )
 from .training import screened
 from .warping import warp_starts
@@ -31,12 +30,11 @@ from .warping import warp_starts
 # Where points share their coordinates, as on a grid, a held-out one is not new to a term in one
 # input. That term can then only be relied on if it has this many levels to pass through.
 ENOUGH_LEVELS = 8
-MAX_WARPED_ORDER = 2  # the chain rule has 25 terms at third order, and 225 at fourth
 
 
 def additive(problem: Problem, fit: Fit) -> list[Fit]:
     """Terms in single inputs, from as large as the full interaction to nearly all of f."""
-    if fit.structure.form.additive or problem.data.dim == 1 or not problem.given.takes_any_kernel:
+    if not _takes(problem, fit, "additive") or problem.data.dim == 1:
         return []
     points = problem.data.points
     if levels(points) < min(ENOUGH_LEVELS, len(points) / 2):
@@ -44,9 +42,7 @@ def additive(problem: Problem, fit: Fit) -> list[Fit]:
     starts = []
     for logit, stretches in (-2.0, [1, 2]), (3.0, [1, 5]):  # a loss alone would favour the first
         guesses = [
-            with_terms(
-                problem, fit, {"additive": True}, single_log_lengthscale=log, single_logit=logit
-            )
+            with_term(problem, fit, "additive", 1, log_lengthscale=log, logit=logit)
             for log in (-3.5, -2.8, -2.1, -1.4, -0.7, 0.0, 0.7)
         ]
         starts += _best_stretched(problem, guesses, stretches)
@@ -56,17 +52,15 @@ def additive(problem: Problem, fit: Fit) -> list[Fit]:
 def subspace(problem: Problem, fit: Fit) -> list[Fit]:
     """The few directions that hold most of the gradients, if there are such."""
     view = problem.view(fit.structure.trust)
-    if fit.structure.form.subspace or not view.inference.takes_any_kernel:
+    if not _takes(problem, fit, "subspace"):
         return []
     if (found := leading_directions(view.data, view.scaling.span)) is None:
         return []
     directions, rank, rest = found
     shape = slope_shape(view.data, view.scaling.span)
-    values: dict[str, Any] = {"directions": directions, "subspace_shear": 0.0}
+    values: dict[str, Any] = {"directions": directions, "shear": 0.0}
     guesses = [
-        with_terms(
-            problem, fit.having(tied=False), {"subspace": rank}, subspace_log_rate=rate, **values
-        )
+        with_term(problem, fit.having(tied=False), "subspace", rank, log_rate=rate, **values)
         for rate in (-1.0, 0.0, 1.0, 2.0)
     ]
     guesses = [
@@ -81,7 +75,7 @@ def warps(problem: Problem, fit: Fit) -> list[Fit]:
     both = [start for guess in inputs[:2] for start in _warped_output(problem, guess)]
     instead = []
     if inputs and fit.structure.form.additive:  # those terms may only have stood in for a warp
-        without = [with_terms(problem, guess, {"additive": False}) for guess in inputs[:2]]
+        without = [with_term(problem, guess, "additive", 0) for guess in inputs[:2]]
         instead = [start for guess in without for start in lengthscale_starts(problem, guess)]
     return screened(problem, [*inputs, *_warped_output(problem, fit), *both, *instead])
 
@@ -105,7 +99,7 @@ def _warped_inputs(problem: Problem, fit: Fit) -> list[Fit]:
     """Each input on a scale from linear to logarithmic."""
     if fit.structure.warp or fit.structure.tied or not problem.chooses_warp:
         return []
-    if problem.view(fit.structure.trust).data.max_order > MAX_WARPED_ORDER:
+    if LEARNED_INPUT_WARP.refusal(problem.features(fit.structure.trust)):
         return []
     guesses = warp_starts(problem, fit)
     return [*guesses, *(start for g in guesses[1:] for start in lengthscale_starts(problem, g))]
@@ -113,13 +107,13 @@ def _warped_inputs(problem: Problem, fit: Fit) -> list[Fit]:
 
 def rough(problem: Problem, fit: Fit) -> list[Fit]:
     """A short scale beside the long one: near it for kinks and shocks, far below for ripples."""
-    if fit.structure.form.rough:
+    if not _takes(problem, fit, "rough"):
         return []
 
     def guess(ratio: float, slope: float, stretch: float) -> Fit:
-        logs = {"short_log_ratio": math.log(ratio), "short_log_slope": math.log(slope)}
+        logs = {"log_ratio": math.log(ratio), "log_slope": math.log(slope)}
         return stretched(
-            problem, with_terms(problem, exact(problem, fit), {"rough": True}, **logs), stretch
+            problem, with_term(problem, exact(problem, fit), "rough", 1, **logs), stretch
         )
 
     # The present lengthscales may have settled on the long scale or on the short one.
@@ -131,11 +125,15 @@ def rough(problem: Problem, fit: Fit) -> list[Fit]:
 def bowl(problem: Problem, fit: Fit) -> list[Fit]:
     """With fewer points than inputs, the kernel cannot see the curvature outside their span."""
     data = problem.view(fit.structure.trust).data
-    if fit.structure.form.bowl or fit.structure.output_warp or len(data.points) >= data.dim:
+    if (
+        not _takes(problem, fit, "bowl")
+        or fit.structure.output_warp
+        or len(data.points) >= data.dim
+    ):
         return []
     if (coefficients := bowl_of(data)) is None:
         return []
-    guess = with_terms(problem, fit, {"bowl": True}, bowl=coefficients)
+    guess = with_term(problem, fit, "bowl", 1, coefficients=coefficients)
     return screened(problem, lengthscale_starts(problem, guess))
 
 
@@ -151,8 +149,11 @@ def quieter(problem: Problem, fit: Fit) -> list[Fit]:
     """No noise at one of the orders that has it, at all but one, or at all."""
     noisy = set(fit.structure.noisy)
     optional = noisy & set(optional_noise(problem, fit.structure.trust))
-    choices = [{order} for order in sorted(optional)] + [optional] * (len(optional) > 1)
-    choices += [optional - {order} for order in sorted(optional)] * (len(optional) > 2)
+    choices = [{order} for order in sorted(optional)]
+    if len(optional) > 1:
+        choices.append(optional)
+    if len(optional) > 2:
+        choices += [optional - {order} for order in sorted(optional)]
     return [fit.having(noisy=tuple(sorted(noisy - dropped))) for dropped in choices]
 
 
@@ -167,40 +168,33 @@ def simpler(problem: Problem, fit: Fit) -> list[Fit]:
     return starts
 
 
+def as_built(term: str, problem: Problem, fit: Fit) -> list[Fit]:
+    """For a term with no guesses of its own here: from the parameters that it was built with."""
+    if not _takes(problem, fit, term):
+        return []
+    return _best_stretched(problem, [with_term(problem, fit, term, 1)], [1, 2, 4])
+
+
 Proposer = Callable[[Problem, Fit], list[Fit]]
-TERMS: dict[str, Proposer] = {
-    "additive": additive,
-    "subspace": subspace,
-    "rough": rough,
-    "bowl": bowl,
-}
-"""The forms that add to the default kernel, by the names that users give to `fit`."""
+_OWN: dict[str, Proposer] = {each.__name__: each for each in (additive, subspace, rough, bowl)}
+_OTHERS: dict[str, Proposer] = {name: partial(as_built, name) for name in TERMS if name not in _OWN}
+PROPOSERS = _OWN | _OTHERS
+"""For each of the `TERMS`, by name."""
 
 PRUNING = [quieter, simpler]
-FORMS = [bowl, additive, warps, subspace, noisier, quieter, rough, simpler]
+FORMS = [bowl, additive, warps, subspace, *_OTHERS.values(), noisier, quieter, rough, simpler]
 """In the order in which they are tried: those that change a fit most come first."""
 
 
 def may_warp_output(problem: Problem, fit: Fit) -> bool:
-    """Not where the user has described f itself: by a kernel, a mean, or stated or frozen noise.
+    refusal = LEARNED_OUTPUT_WARP.refusal(problem.features(fit.structure.trust))
+    return problem.model.chooses_output_warp and not refusal and problem.is_rest_composable
 
-    Nor between fidelities: a warp may suit the cheap runs, and spoil their tie to the real ones.
-    """
-    model, data = problem.model, problem.view(fit.structure.trust).data
-    noise = model.likelihood
-    return (
-        model.chooses_output_warp
-        and problem.chooses_kernel
-        and model.roles.fidelity is None
-        and type(model.mean_module) is ConstantMean
-        and model.mean_module.raw_constant.requires_grad
-        and (noise.log_level.requires_grad or not noise.active.any())
-        and not (data.variances > 0).any()
-        and data.max_order <= MAX_WARPED_ORDER
-        and len(data.values[data.orders == 0].unique()) > 2
-        and bool(is_composable(data).all())
-        and problem.is_rest_composable
-    )
+
+def _takes(problem: Problem, fit: Fit, term: str) -> bool:
+    """Whether `fit` lacks a term, and the data and the method allow it."""
+    refusal = TERM_CONFLICTS[term].refusal(problem.features(fit.structure.trust))
+    return not (getattr(fit.structure.form, term) or refusal)
 
 
 def _best_stretched(problem: Problem, guesses: list[Fit], factors: Sequence[float]) -> list[Fit]:

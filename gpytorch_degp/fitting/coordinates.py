@@ -90,15 +90,17 @@ class Coordinates:
         quietest, loudest = map(math.log, NOISE_RANGE)
         entries[problem.name(level)] = _Entry(level, None, quietest, loudest, orders)
         discrete = [] if model.discrete is None else [model.discrete, *model.discrete.columns]
-        limited: list[Any] = [*discrete, model.warp.map, model.output_warp, model.terms]
+        limited: list[Any] = [*discrete, model.warp.map, model.output_warp, *model.terms.values()]
         for module in limited:
             for name, limits in module.LIMITS.items():
                 entry = entries[problem.name(getattr(module, name))]
                 entry.lower, entry.upper = limits
-        for name, count in model.terms.in_use(structure.form).items():
-            entry = entries[problem.name(getattr(model.terms, name))]
-            if count < entry.size:
-                entry.size, entry.free = count, torch.arange(count, device=orders.device)
+        sizes = dict(model.terms.used(structure.form))
+        for term in model.terms.values():
+            for name, parameter in term.named_parameters():
+                entry = entries[problem.name(parameter)]
+                if (count := term.in_use(name, sizes[term]) if term in sizes else 0) < entry.size:
+                    entry.size, entry.free = count, torch.arange(count, device=orders.device)
         for used, warp in (
             (structure.warp, model.warp),
             (structure.output_warp, model.output_warp),

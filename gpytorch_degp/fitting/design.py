@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..models.noise import ROUNDING
+from ..prior.noise import ROUNDING
 
 GRID_TOLERANCE = 0.01  # in steps; a grid that was printed with few digits is still one
 

@@ -5,12 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from ..calculus import elementwise_derivatives
-from ..dataset import Dataset
-from ..models.inference import Inference
-from ..models.noise import ROUNDING
-from ..models.prior import Prior
-from ..rows import Rows
+from ..data.dataset import Dataset
+from ..inference.likelihood import Likelihood
+from ..operators.rows import Rows
+from ..prior.noise import ROUNDING
+from ..prior.prior import Prior
 from ..solvers.solver import HeldOut
 from .problem import Fit, Problem
 
@@ -25,7 +24,7 @@ def comparable_errors(problem: Problem, fit: Fit, held_out: HeldOut) -> Tensor:
     view = problem.view(structure.trust)
     found = torch.stack([held_out.errors, held_out.variances.sqrt()])
     if structure.output_warp:
-        found = problem.using(fit, lambda prior: _unwarped(prior, view.inference, *found))
+        found = problem.using(fit, lambda prior: _unwarped(prior, view.likelihood, *found))
     found = found * view.units
     result = found.new_full((2, len(data)), torch.nan)
     result[:, view.rows[view.distinct]] = found.hypot(ROUNDING * view.sizes)[:, view.distinct]
@@ -34,28 +33,28 @@ def comparable_errors(problem: Problem, fit: Fit, held_out: HeldOut) -> Tensor:
     return result.where(structure.trust.factors(data) == 1, torch.nan)
 
 
-def _unwarped(prior: Prior, inference: Inference, errors: Tensor, spreads: Tensor) -> Tensor:
+def _unwarped(prior: Prior, likelihood: Likelihood, errors: Tensor, spreads: Tensor) -> Tensor:
     """Latent errors and standard deviations, taken back through the output warp."""
-    data: Dataset = inference.data
-    given, given_slope = prior.latent(data)
+    data: Dataset = likelihood.data
+    given, given_slope = prior.output.forward(data)
     latent = given - errors
-    value, slope = elementwise_derivatives(prior.restored, latent[data.value_rows], 1)
+    value, slope = prior.output.linearised(latent[data.value_rows])
     derivative = slope * latent + data.values - given / given_slope
     predicted = value.where(data.orders == 0, derivative)
     found = torch.stack([data.values - predicted, slope * spreads])
-    return found.hypot(_overshoot(prior, inference) * prior.noise.size[data.orders])
+    return found.hypot(_overshoot(prior, likelihood) * prior.noise.size[data.orders])
 
 
-def _overshoot(prior: Prior, inference: Inference) -> Tensor:
+def _overshoot(prior: Prior, likelihood: Likelihood) -> Tensor:
     """How far the warp's bend stretches the intervals between the points, on average.
 
     An exponential turns a modest latent error into a spike, where there may be no point to show it.
     """
-    predictor, rows = inference.predictor(prior), Rows(inference.probes)
-    centre = predictor.in_pieces(predictor.mean, rows)
-    reach = predictor.in_pieces(predictor.variance, rows).sqrt()
-    slope = elementwise_derivatives(prior.restored, centre, 1)[1]
-    bent = (prior.restored(centre + 2 * reach) - prior.restored(centre - 2 * reach)) / 4
+    process, rows = likelihood.posterior(prior), Rows(likelihood.probes)
+    centre = process.in_pieces(process.mean, rows)
+    reach = process.in_pieces(process.variance, rows).sqrt()
+    slope = prior.output.linearised(centre)[1]
+    bent = (prior.output.inverse(centre + 2 * reach) - prior.output.inverse(centre - 2 * reach)) / 4
     return (bent - slope * reach).square().mean().sqrt() / prior.noise.size[0]
 
 

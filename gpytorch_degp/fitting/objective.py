@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gpytorch
 import numpy as np
@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import Module
 
-from ..models.hyperpriors import own_penalty, registered_penalty
-from ..models.inference import Inference
+from ..inference.likelihood import Likelihood
+from ..prior.hyperpriors import registered_penalty
 from ..solvers.cholesky import NUGGET
 from .coordinates import Coordinates
 from .problem import Fit, Parameters, Problem
@@ -51,13 +51,13 @@ class Objective:
     def __init__(
         self,
         problem: Problem,
-        inference: Inference,
+        likelihood: Likelihood,
         starts: list[Fit],
         nugget_noise: float = 0.0,
         only: Module | None = None,
     ) -> None:
-        self.problem, self.inference, self.starts = problem, inference, starts
-        model, structure, data = problem.model, starts[0].structure, inference.data
+        self.problem, self.likelihood, self.starts = problem, likelihood, starts
+        model, structure, data = problem.model, starts[0].structure, likelihood.data
         self.view = problem.view(structure.trust)
         self.prior = self.view.prior(structure)
         self._active = torch.stack([problem.switches(start.structure) for start in starts])
@@ -86,7 +86,7 @@ class Objective:
         self._own_priors = any(
             module._priors for module in model.modules() if isinstance(module, gpytorch.Module)
         )
-        self._batched = inference.takes_batches and model.has_default_kernel
+        self._batched = likelihood.takes_batches and model.has_default_kernel
         self._batched &= not (self._own_priors or trained_mean)
         self._sources = [source.rows(data) for source, _ in structure.trust.rescaled]
         self._sharpness = sharpness_penalty(problem, len(data)) if structure.warp else None
@@ -134,9 +134,9 @@ class Objective:
         if model.has_default_kernel and not structure.tied:  # it has these for every column
             per_input = 1 + 2 * structure.warp + 2 * structure.form.additive
             unused += per_input * len(model.roles.axes)
-        derived = model.terms.derived(structure.form)
+        derived = sum(term.derived(size) for term, size in model.terms.used(structure.form))
         free = len(self.coordinates) - unused + len(solved) + derived
-        return Fit(structure, found, loss, converged, free, self.inference)
+        return Fit(structure, found, loss, converged, free, self.likelihood)
 
     def leader(self) -> Fit:
         """The result with the lowest loss."""
@@ -144,19 +144,20 @@ class Objective:
 
     def _closed_forms(self) -> Parameters:
         """The parameters that evaluations solve for, at the values that they measure from."""
-        problem, mean, kernel = self.problem, self.prior.mean_module, self.prior.kernel
+        problem, kernel = self.problem, self.prior.kernel
+        mean: Any = self.prior.mean_module
         held: Parameters = {}
         values = self.view.data.values[self.view.data.orders == 0]
-        self._has_values = bool(self.inference.data.value_part.any())
+        self._has_values = bool(self.likelihood.data.value_part.any())
         self._constant = self._scale = ""
         # A prior on the model as a whole could be about any parameter.
-        unowned = any(module._priors for module in problem.model.whole_models)
+        unowned = any(module._priors for module in (problem.model, problem.model.full))
         if type(mean) is ConstantMean and _is_free(mean, "raw_constant") and not unowned:
             self._constant = problem.name(mean.raw_constant)
             held[self._constant] = values.mean() if len(values) else mean.raw_constant.detach()
         noise = problem.model.likelihood
         fixed_noise = self._active.any() and (noise._priors or not noise.log_level.requires_grad)
-        if fixed_noise or unowned or (self.inference.data.variances > 0).any():
+        if fixed_noise or unowned or (self.likelihood.data.variances > 0).any():
             return held
         if type(kernel) is ScaleKernel and _is_free(kernel, "raw_outputscale"):
             self._scale = problem.name(kernel.raw_outputscale)
@@ -182,7 +183,7 @@ class Objective:
 
     def _mean_and_basis(self) -> tuple[Tensor, Tensor]:
         """`Prior.trend`, with the constant as one more term if it is solved for."""
-        data = self.inference.data
+        data = self.likelihood.data
         mean, basis = self.prior.trend(data)
         if self._constant and self._has_values:
             basis = torch.cat([basis, data.value_part[None]])
@@ -192,7 +193,7 @@ class Objective:
         self, theta: NDArray, members: NDArray, gradient: bool
     ) -> tuple[NDArray, NDArray] | None:
         """For a batch or for a single start. `None` if a factorisation fails."""
-        point = self.inference.data.values.new_tensor(theta).requires_grad_(gradient)
+        point = self.likelihood.data.values.new_tensor(theta).requires_grad_(gradient)
 
         def work() -> tuple[Tensor, Tensor, Tensor]:
             loss, solved = self._loss()
@@ -222,21 +223,21 @@ class Objective:
 
     def _loss(self) -> tuple[Tensor, Tensor]:
         """The loss up to a constant, `(...)`, and what was solved for, `(..., c)`."""
-        latent, slopes = self.prior.latent(self.inference.data)
+        latent, slopes = self.prior.output.forward(self.likelihood.data)
         mean, basis = self._trend or self._mean_and_basis()
         own = torch.stack([latent - mean, *(rows * latent for rows in self._sources)], -2)
         vectors = torch.cat([own, basis.expand(*own.shape[:-2], -1, -1)], -2)
-        evidence = self.inference.evidence(self.prior, vectors)
+        evidence = self.likelihood.evidence(self.prior, vectors)
         misfit, coefficients = evidence.least_squares()
         variance = torch.ones_like(misfit)
         if self._scale:
             variance = (misfit.detach() / evidence.count).clamp(LEAST_VARIANCE, self._ceiling)
-        loss = (evidence.logdet + evidence.count * variance.log() + misfit / variance) / 2
+        loss = evidence.loss(misfit, variance)
         for i, rows in enumerate(self._sources):
             slopes = slopes * (1 - rows * coefficients[..., i, None])
         if self._sources or self.prior.output_warp is not None:
-            loss = loss - self.inference.log_jacobian(evidence, slopes)
-        loss = loss + own_penalty(self.prior, self.problem.model.has_default_kernel)
+            loss = loss - self.likelihood.log_jacobian(evidence, slopes)
+        loss = loss + self.prior.penalty(self.problem.model.has_default_kernel)
         if self._sharpness is not None:
             loss = loss + self._sharpness()
         if self._own_priors:

@@ -42,7 +42,7 @@ def descend(
         curvature: An estimate of the Hessian, to precondition with.
         to_beat: A loss that the starts must be catching up with, like each other's, to go on.
     """
-    start, rows = objective.theta, max(len(objective.inference.data), 1)
+    start, rows = objective.theta, max(len(objective.likelihood.data), 1)
     lower, upper = _bounds(objective)
     scale = np.eye(len(lower)) if curvature is None else _whitening(curvature / rows)
     structures = [fit.structure for fit in objective.starts]
@@ -86,7 +86,7 @@ def descend(
 
 def descend_by(objective: Objective, member: int, method: str) -> bool:
     """Another local method of SciPy's, from one start. Returns whether it converged."""
-    start, rows = objective.theta[member], len(objective.inference.data)
+    start, rows = objective.theta[member], len(objective.likelihood.data)
     uses_gradient, (lower, upper) = method in WITH_GRADIENTS, _bounds(objective)
 
     def fun(step: NDArray) -> float | tuple[float, NDArray]:

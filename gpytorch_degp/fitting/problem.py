@@ -12,18 +12,20 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..dataset import Dataset
+from ..data.dataset import Dataset
+from ..data.spacing import folds_of
+from ..data.trust import Trust
+from ..inference.likelihood import Likelihood
 from ..models.base import DerivativeModel
-from ..models.inference import Inference
-from ..models.outputs import is_composable
-from ..models.prior import Prior
-from ..models.structure import Structure
-from ..models.trust import Trust
-from ..operators import SUMS
+from ..models.state import is_trainable
+from ..prior.features import LEARNED_INPUT_WARP, Feature
+from ..prior.prior import Prior
+from ..prior.structure import Structure
+from ..prior.terms import ANY_TERM
 from ..solvers.solver import HeldOut
 from .design import grid_step
-from .process import one_blas_thread, progress_bar
-from .view import View
+from .progress import one_blas_thread, progress_bar
+from .training_data import TrainingData
 
 T = TypeVar("T")
 Parameters = dict[str, Tensor]
@@ -44,7 +46,7 @@ class Fit:
     loss: float = math.inf
     converged: bool = False
     free: int = 0
-    trained_on: Inference | None = None
+    trained_on: Likelihood | None = None
 
     def having(self, **changes: object) -> "Fit":
         """A start with these changes to the structure."""
@@ -77,11 +79,11 @@ class Problem:
     method: str
     starts: int
     rng: np.random.Generator
-    _views: dict[Trust, View] = field(default_factory=dict)
+    _views: dict[Trust, TrainingData] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.given = self.model.inference_on_all().training
-        self.folds = self.given.folds(self.model.scaling.span)
+        self.given, self._own = self.model.given_likelihood, self.model.features
+        self.folds = folds_of(self.data, self.model.scaling.span, self.given.is_local)
         self.lengths = self.data.ray_lengths(self.model.scaling.span)
         self._caller = _Caller(self.model)
         named = [*self.model.named_parameters(), *self.model.named_buffers()]
@@ -101,21 +103,24 @@ class Problem:
         """Whether the user leaves it to the fit to decide how good the data is."""
         return self.model.likelihood.learned and self.model.likelihood.log_level.requires_grad
 
-    @property
+    @cached_property
     def chooses_warp(self) -> bool:
-        return self.model.warp.automatic and _is_trainable(self.model.warp)
+        warp = self.model.warp
+        return warp.automatic and is_trainable(warp) and not LEARNED_INPUT_WARP.refusal(self._own)
 
     @cached_property
     def chooses_kernel(self) -> bool:
         """Whether the kernel is the fit's own to shape."""
-        model = self.model
-        parts = model.covar_module, model.terms, model.output_warp
-        return model.has_default_kernel and all(map(_is_trainable, parts))
+        return not ANY_TERM.refusal(self._own)
+
+    def features(self, trust: Trust) -> set[Feature]:
+        """Those of the model, and of the data as `trust` has it."""
+        return self._own | self.view(trust).features
 
     @cached_property
     def is_rest_composable(self) -> bool:
         """Whether an output warp could take the rows that a sample of large data leaves out."""
-        return self.data is self.model.data or bool(is_composable(self.model.data).all())
+        return self.data is self.model.data or bool(self.model.data.composable.all())
 
     @cached_property
     def wanted(self) -> Tensor:
@@ -139,15 +144,13 @@ class Problem:
         pairs = zip(tensors, values.values(), strict=True)
         return {self.name(tensor): torch.zeros_like(tensor) + value for tensor, value in pairs}
 
-    def view(self, trust: Trust) -> View:
+    def view(self, trust: Trust) -> TrainingData:
         if trust not in self._views:
-            self._views[trust] = View(self.model, self.given, self.folds, trust)
+            self._views[trust] = TrainingData(self.model, self.given, self.folds, trust)
         return self._views[trust]
 
     def switches(self, structure: Structure) -> Tensor:
-        """The noise module's `active` for `structure`."""
-        active = [order in structure.noisy for order in range(SUMS + 1)]
-        return self.model.likelihood.active.new_tensor(active)
+        return structure.switches(self.model.likelihood.active)
 
     def call(self, work: Callable[[], T], parameters: Parameters, active: Tensor) -> T:
         """`work()`, while the model's modules hold `parameters` and the noise switches `active`."""
@@ -164,8 +167,8 @@ class Problem:
 
     def held_out(self, fit: Fit, folds: Tensor) -> HeldOut:
         """For the rows of `fit`'s view, in its units."""
-        inference = self.view(fit.structure.trust).inference
-        return self.using(fit, lambda prior: inference.held_out(prior, folds))
+        likelihood = self.view(fit.structure.trust).likelihood
+        return self.using(fit, lambda prior: likelihood.held_out(prior, folds))
 
 
 @contextmanager
@@ -181,7 +184,7 @@ def opened(
         torch.inference_mode(False),
         torch.no_grad(),
     ):
-        model.inference_on_all().training.check_fittable(model.prior)
+        model.given_likelihood.check_fittable(model.prior)
         yield Problem(model.clone(), Progress(bar), method, starts, np.random.default_rng(seed))
 
 
@@ -190,10 +193,6 @@ def fitted_tensors(model: DerivativeModel) -> Parameters:
     derived = [*model.terms.buffers(), *model.output_warp.buffers()]
     buffers = {name: b for name, b in model.named_buffers() if any(b is own for own in derived)}
     return dict(model.named_parameters()) | buffers
-
-
-def _is_trainable(module: torch.nn.Module) -> bool:
-    return all(parameter.requires_grad for parameter in module.parameters())
 
 
 class _Caller(torch.nn.Module):

@@ -5,10 +5,12 @@ from dataclasses import replace
 import torch
 
 from ..models.base import DerivativeModel
+from ..prior.prior import Prior
+from ..prior.terms import TERM_CONFLICTS, TERMS
 from .candidates import may_warp_output
 from .problem import Fit, Parameters, Problem, fitted_tensors
 from .slopes import bowl_of
-from .starts import exact, optional_noise, simplest, with_terms
+from .starts import exact, optional_noise, simplest, with_term
 
 GROWTH = 1.3  # with this many times the points, forms that were out of reach may now show
 SURPRISE = 10.0  # standard deviations of the new rows; sound ones stay well within that
@@ -17,7 +19,7 @@ SURPRISE = 10.0  # standard deviations of the new rows; sound ones stay well wit
 def adopted(problem: Problem, earlier: DerivativeModel) -> Fit:
     """`earlier`'s structure and hyperparameters, in the units of the problem's own data."""
     model = problem.model
-    own, other = (fitted_tensors(m.whole_models[-1]) for m in (model, earlier))
+    own, other = (fitted_tensors(m.full) for m in (model, earlier))
     own_warp = {name for name in own if name.startswith("warp.")}
     same_warp = model.warp.name == earlier.warp.name
     names = [name for name in own if same_warp or name not in own_warp]
@@ -26,14 +28,16 @@ def adopted(problem: Problem, earlier: DerivativeModel) -> Fit:
     pairs = [(own[name], other[name]) for name in names if name in other]
     if len(own) != len(other) or sum(a.shape == b.shape for a, b in pairs) < len(names):
         raise ValueError("start_from has other parameters; expected the same kernel, mean and d.")
-    frozen = {id(p) for p in model.parameters() if not p.requires_grad} | {id(model.terms.unit)}
+    frozen = {id(p) for p in model.parameters() if not p.requires_grad} | {
+        id(model.terms.additive.unit)
+    }
     values = {problem.name(a): b.detach().to(a) for a, b in pairs if id(a) not in frozen}
     structure = replace(earlier.structure, warp=earlier.structure.warp and same_warp)
     fit = Fit(structure, problem.initial.parameters | values)
     if problem.chooses_kernel and earlier.has_default_kernel:
         fit = fit.starting_at(_converted(problem, fit, earlier))
     if structure.form.bowl and (bowl := bowl_of(problem.view(structure.trust).data)) is not None:
-        fit = with_terms(problem, fit, {}, bowl=bowl)
+        fit = with_term(problem, fit, "bowl", 1, coefficients=bowl)
     return fit
 
 
@@ -48,10 +52,14 @@ def still_serves(problem: Problem, fit: Fit, earlier: DerivativeModel) -> bool:
         return False
     if not (_is_possible(problem, fit) and _has_same_levels(problem.model, earlier)):
         return False
-    training = problem.view(structure.trust).training(structure, scouting=False)
+    training = problem.view(structure.trust).training(structure, cheap=False)
     new_rows = max(len(problem.model.data) - len(earlier.data), 1)
     allowed = (len(training.data) + SURPRISE**2 * new_rows) * float(earlier.variance_scale)
-    return problem.using(fit, training.misfit) < allowed
+
+    def misfit(prior: Prior) -> float:
+        return training.solver(prior.system(training.data)).misfit(prior.vectors(training.data))
+
+    return problem.using(fit, misfit) < allowed
 
 
 def _has_same_levels(model: DerivativeModel, earlier: DerivativeModel) -> bool:
@@ -64,14 +72,14 @@ def _has_same_levels(model: DerivativeModel, earlier: DerivativeModel) -> bool:
 
 def _is_possible(problem: Problem, fit: Fit) -> bool:
     structure = fit.structure
-    base, view = simplest(problem, structure.trust).structure, problem.view(structure.trust)
+    base, features = simplest(problem, structure.trust).structure, problem.features(structure.trust)
     must, may = set(exact(problem, fit).structure.noisy), optional_noise(problem, structure.trust)
     form = structure.form
     return (
         must <= set(structure.noisy) <= must | set(may)
         and (problem.chooses_warp or structure.warp == base.warp)
         and (problem.chooses_kernel or (form, structure.tied) == (base.form, base.tied))
-        and (view.inference.takes_any_kernel or not (form.additive or form.subspace))
+        and not any(TERM_CONFLICTS[name].refusal(features) for name in TERMS if getattr(form, name))
         and (not structure.output_warp or may_warp_output(problem, fit))
     )
 
@@ -93,9 +101,9 @@ def _converted(problem: Problem, fit: Fit, earlier: DerivativeModel) -> Paramete
     found = {
         rbf.raw_lengthscale: value(rbf.raw_lengthscale) + stretch.log(),
         kernel.raw_outputscale: value(kernel.raw_outputscale) + 2 * gain.log(),
-        terms.single_log_lengthscale: value(terms.single_log_lengthscale)
+        terms.additive.log_lengthscale: value(terms.additive.log_lengthscale)
         + (old.span.to(stretch) / model.scaling.span).log(),
-        terms.directions: value(terms.directions) / stretch[:, None],
+        terms.subspace.directions: value(terms.subspace.directions) / stretch[:, None],
         output.lower: value(output.lower) * gain + shift,
         output.width: value(output.width) * gain,
     }

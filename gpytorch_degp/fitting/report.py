@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from functools import partial
 
+from ..data.trust import group_name
 from ..models.base import DerivativeModel
-from ..models.description import description, row_of
-from ..models.structure import Structure
-from ..models.trust import group_name
 from ..operators import SUMS
+from ..prior.description import description, row_of
+from ..prior.structure import Structure
 from .score import Candidate
 
 
@@ -79,7 +79,7 @@ def report_on(model: DerivativeModel, best: Candidate, tried: list[Candidate]) -
 
 def _named(candidate: Candidate) -> str:
     problem, structure = candidate.problem, candidate.structure
-    words = partial(description, structure=structure, columns=problem.model.columns)
+    words = partial(description, tied=structure.tied, columns=problem.model.columns)
     return "; ".join([problem.using(candidate.fit, words), *_doubts(structure)])
 
 
@@ -89,5 +89,5 @@ def _doubts(structure: Structure) -> list[str]:
         *(f"noise at {group_name(order)}" for order in structure.noisy),
         *(f"without {source}" for source in trust.ignored),
         *(f"{source} rescaled" for source, _ in trust.rescaled),
-        *[f"{len(trust.outliers)} results left out"] * bool(trust.outliers),
+        *([f"{len(trust.outliers)} results left out"] if trust.outliers else []),
     ]

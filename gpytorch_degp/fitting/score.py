@@ -7,23 +7,24 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..kernels.terms import Form
 from ..kernels.warps import AsinhWarp
-from ..models.description import BENT
-from ..models.prior import Prior
-from ..models.structure import Structure
 from ..operators import SUMS
+from ..prior.description import BENT
+from ..prior.prior import Prior
+from ..prior.structure import Structure
+from ..prior.terms import TERMS, Form
 from ..solvers.solver import HeldOut
 from .held_out import comparable_errors
 from .problem import Fit, Problem
 from .starts import noise_levels
-from .view import View
+from .training_data import TrainingData
 
 # In nats. A feature of the kernel costs the user nothing, noise gives up exactness, and distrust
 # accuses the user's data. A short scale wins a tie with noise at two orders, but not at one; a
 # subspace pays as much, since only the values can judge it. A bowl is free: it is only tried if it
 # explains most of the slopes, of which there are many.
 FEATURE_PRICE, NOISE_PRICE, TERM_PRICE, DISTRUST_PRICE = 1.5, 2.5, 3.5, 5.0
+TERM_PRICES = {"additive": FEATURE_PRICE, "bowl": 0.0}  # where it is not the usual one
 # Per point, for what is mostly slack for the kernel: noise under `FAINT` of the size, or a short
 # scale that is under `UNRESOLVED` of the long one and yet is no ripple that rules the slopes.
 SLACK_PRICE, FAINT, UNRESOLVED = 0.5, 2e-3, 0.03
@@ -49,14 +50,14 @@ class Candidate:
         return self.fit.structure
 
     @property
-    def view(self) -> View:
+    def view(self) -> TrainingData:
         return self.problem.view(self.structure.trust)
 
     @cached_property
     def price(self) -> float:
         """What this fit must gain to be chosen over the plain one, in nats."""
         structure, form = self.structure, self.structure.form
-        features = structure.warp, structure.output_warp, form.additive
+        features = structure.warp, structure.output_warp
         noise = NOISE_PRICE * len(structure.noisy)
         if self.view.data.max_order == 0 < self.problem.data.max_order:
             # Useless derivatives suggest ripples, and then exact values are the bolder claim.
@@ -66,7 +67,7 @@ class Candidate:
             FEATURE_PRICE * (sum(features) - structure.tied)
             + noise
             + SLACK_PRICE * self._has_slack() * len(self.problem.data.points)
-            + TERM_PRICE * (form.rough + (form.subspace > 0))
+            + sum(TERM_PRICES.get(name, TERM_PRICE) for name in TERMS if getattr(form, name))
             + DISTRUST_PRICE * (len(structure.trust) + unheeded)
         )
 
@@ -93,7 +94,7 @@ class Candidate:
         return float(self._signal_shares[1].sum())
 
     @cached_property
-    def flattery(self) -> float:
+    def overfit_factor(self) -> float:
         """The factor by which warps that have seen the held-out rows make their errors too small.
 
         It is (N − 1)/(N − p − 1), as in generalised cross-validation. N leaves out the d + 1 rows
@@ -169,14 +170,14 @@ class Candidate:
         Neither noise nor a scale too short for the points to resolve says much about them.
         """
         plain = replace(self.structure, form=Form())  # a subspace has seen the rows that it drops
-        data = self.view.training(plain, scouting=False).informing
+        data = self.view.training(plain, cheap=False).informing
 
         def shares(prior: Prior) -> Tensor:
             system = prior.system(data)
             signal = system.covariance.variances(data.blocks)
             found = signal / (signal + system.noise)
             if prior.form.rough:
-                weights, ratios = prior.terms.scales()
+                weights, ratios = prior.terms.rough.scales()
                 short = weights[1] / weights[0] / ratios[1] ** (2 * data.degrees)
                 found = found / (1 + short * (data.orders > 0) * (ratios[1] < UNRESOLVED))
             return found.nan_to_num()
@@ -194,20 +195,22 @@ class Candidate:
         rows = (data.orders > 0) & errors.isfinite()
         given = (data.values / self.problem.lengths)[rows]
         unpredicted = bool(errors[rows].norm() > NO_SKILL * given.norm())
-        return unpredicted and self.structure.form.rough == bool(self.problem.grid_step)
+        return unpredicted and bool(self.structure.form.rough) == bool(self.problem.grid_step)
 
     def _has_slack(self) -> bool:
         def has_idle_short_scale(prior: Prior) -> bool:
-            (weights, ratios), data = prior.terms.scales(), self.view.data
+            (weights, ratios), data = prior.terms.rough.scales(), self.view.data
             variances = prior.covariance.variances(data.blocks)
             short, slopes = weights[1] / ratios[1] ** 2, data.orders == 1
             ripple = variances[slopes].sum() * short / (short + weights[0])
-            given = prior.latent(data)[0][slopes].square().sum()
+            given = prior.output.forward(data)[0][slopes].square().sum()
             return bool(ratios[1] < UNRESOLVED and ripple <= DROWNING**2 * given)
 
         if min(noise_levels(self.problem, self.fit).values(), default=1) < FAINT:
             return True
-        return self.structure.form.rough and self.problem.using(self.fit, has_idle_short_scale)
+        return bool(self.structure.form.rough) and self.problem.using(
+            self.fit, has_idle_short_scale
+        )
 
     def _losses(self, rows: Tensor) -> Tensor:
         """Minus the log density of each error, for a Laplace distribution of calibrated width."""

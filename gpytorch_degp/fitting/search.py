@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import compress
 
-from ..models.trust import Source, Trust
-from .candidates import FORMS, PRUNING, TERMS, noisier
+from ..data.trust import Source, Trust
+from .candidates import FORMS, PROPOSERS, PRUNING, Proposer, noisier
 from .problem import Fit, Parameters, Problem
 from .score import NEGLIGIBLE, NOISE_PRICE, Candidate, winner
 from .starts import QUIET, exact, first_starts, optional_noise, with_noise
@@ -21,9 +21,9 @@ from .training import (
     REFIT,
     finished,
     is_outdone,
-    is_scouted,
     screened,
     trained,
+    uses_cheap_likelihood,
     with_levels_related,
 )
 
@@ -32,7 +32,9 @@ MAX_FAULTS = 3  # kinds of fault that are looked for, one after the other
 # Held-out errors, as shares of the values' spread. An exact fit this `ACCURATE` can hide no gross
 # fault. A user's kernel may simply lack f's form, so no data is doubted while it is `PASSABLE`.
 ACCURATE, PASSABLE = 0.03, 0.2
-OVERFITTING = 3.0  # the `flattery` at two parameters for three rows; more training only feeds it
+OVERFITTING = (
+    3.0  # the `overfit_factor` at two parameters for three rows; more training only feeds it
+)
 
 Family = list[Candidate]
 """Fits of one form to the same data, which differ in their noise."""
@@ -43,7 +45,7 @@ class Search:
     """One fit's search through the structures.
 
     Args:
-        considered: The names of the `TERMS` that are candidates.
+        considered: The names of the `PROPOSERS` that are candidates.
         required: Those that the result must have.
         check_sign: Whether derivatives with the wrong sign are looked for.
 
@@ -71,9 +73,9 @@ class Search:
         best = self._leading(self._grown(self._leading(winner(plain))))
         # A stand-in's hyperparameters fit the whole data so poorly that sound rows look wrong.
         done = None
-        if is_scouted(self.problem, best.fit):
+        if uses_cheap_likelihood(self.problem, best.fit):
             done = best = self._finished(best)
-        for _ in range(0 if best.view.mostly_laws else MAX_FAULTS):
+        for _ in range(0 if best.view.mostly_equations else MAX_FAULTS):
             challengers = dict(self._distrusting(plain, best))
             if (new := winner([best, *filter(self._beats_all_trusting, challengers)])) is best:
                 break
@@ -84,7 +86,7 @@ class Search:
 
     def allows(self, fit: Fit) -> bool:
         """Whether `fit` has just such terms as the user asks for."""
-        terms = {name for name in TERMS if getattr(fit.structure.form, name)}
+        terms = {name for name in PROPOSERS if getattr(fit.structure.form, name)}
         chosen = self.required <= terms <= self.considered | self.required
         return chosen or not self.problem.chooses_kernel
 
@@ -94,15 +96,16 @@ class Search:
 
     def _grown(self, best: Candidate) -> Candidate:
         """`best` with the required terms, and then with each form that improves it."""
-        problem, last_tried = self.problem, {noisier: best}  # its family had noise
+        problem = self.problem
+        last_tried: dict[Proposer, Candidate] = {noisier: best}  # its family had noise
         for name in sorted(
             name for name in self.required if not getattr(best.structure.form, name)
         ):
-            starts = TERMS[name](problem, best.fit)
+            starts = PROPOSERS[name](problem, best.fit)
             if not (starts or best.structure.trust):
                 raise ValueError(f"require has {name!r}, which this data or solver cannot take.")
             best = winner(self._trained(starts) or [best])
-        left_out = [form for name, form in TERMS.items() if name not in self.considered]
+        left_out = [form for name, form in PROPOSERS.items() if name not in self.considered]
         for form in [form for form in FORMS if form not in left_out] * PASSES:
             before = last_tried.get(form)
             if before is not best and (
@@ -111,7 +114,7 @@ class Search:
                 starts = [start for start in form(problem, best.fit) if self.allows(start)]
                 challengers = self._trained(starts, rival=best.fit)
                 kept = not is_outdone(problem, best.fit, [each.fit for each in challengers])
-                last_tried[form] = best = winner([best] * kept + challengers)
+                last_tried[form] = best = winner([best, *challengers] if kept else challengers)
                 if not best.structure.trust:
                     self._leading(best)
         # The score is no strict order, so one that lost to an earlier leader may beat the last.
@@ -163,8 +166,10 @@ class Search:
         """A form can reveal a fault that was lost in the plain fit's own error."""
         suspicions = suspected(self.problem, best.fit) if self.problem.learns_noise else ()
         trials = [self._moved(best.fit, each) for each in suspicions]
-        if is_scouted(self.problem, best.fit):  # training is dear, so each must help as it is
-            firsts = (screened(self.problem, each[:1], scouting=False)[0] for each in trials)
+        if uses_cheap_likelihood(
+            self.problem, best.fit
+        ):  # training is dear, so each must help as it is
+            firsts = (screened(self.problem, each[:1], cheap=False)[0] for each in trials)
             leads = [Candidate(self.problem, fit).advantage(best) > 0 for fit in firsts]
             trials = list(compress(trials, leads))
         families = self._on_trial(trials, best.structure.trust)
@@ -206,11 +211,11 @@ class Search:
     def _finished(self, best: Candidate) -> Candidate:
         """Trained to the end, on its own likelihood."""
         problem = self.problem
-        if problem.chooses_warp and best.flattery > OVERFITTING:
+        if problem.chooses_warp and best.overfit_factor > OVERFITTING:
             return best
         nugget_noise = NEGLIGIBLE * best.error if best.error > 0 else 0.0
         further = Candidate(problem, finished(problem, best.fit, nugget_noise=nugget_noise))
-        if is_scouted(problem, best.fit):
+        if uses_cheap_likelihood(problem, best.fit):
             return self._leading(self._with_noise_revised(self._leading(further)))
         overfitted = problem.chooses_kernel and further.trails_clearly(best)
         return self._leading(best if overfitted else further)
@@ -220,13 +225,13 @@ class Search:
         problem, noisy = self.problem, set(best.structure.noisy)
         optional = set(optional_noise(problem, best.structure.trust))
         if optional & noisy:
-            (start,) = screened(problem, [exact(problem, best.fit)], scouting=False)
+            (start,) = screened(problem, [exact(problem, best.fit)], cheap=False)
             if start.loss < best.fit.loss + best.price:
                 return winner([best, Candidate(problem, start)])
         if orders := optional - noisy:
             levels = [dict.fromkeys(orders, level) for level in (10 * QUIET, QUIET, QUIET / 10)]
             guesses = [with_noise(problem, best.fit, each) for each in levels]
-            (start,) = screened(problem, guesses, scouting=False)
+            (start,) = screened(problem, guesses, cheap=False)
             other = Candidate(problem, start)
             if start.loss < best.fit.loss - NOISE_PRICE and other.advantage(best) > 0:
                 return Candidate(problem, finished(problem, start))

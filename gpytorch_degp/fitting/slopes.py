@@ -4,9 +4,9 @@ import scipy.linalg
 import torch
 from torch import Tensor
 
-from ..dataset import Dataset
-from ..kernels.terms import MAX_RANK
-from ..models.noise import ROUNDING
+from ..data.dataset import Dataset
+from ..prior.noise import ROUNDING
+from ..prior.terms.subspace import MAX_RANK
 
 MAX_RATIO = 1e4  # between two lengthscales that the slopes suggest; a zero slope suggests infinity
 CLEAR_GAP = 4.0  # between two eigenvalues; random gradients rarely show that

@@ -3,16 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from gpytorch.kernels import ScaleKernel
 from torch import Tensor
 
+from ..data.trust import Trust
 from ..kernels.lengthscales import lengthscales_in
-from ..kernels.terms import Form
-from ..models.trust import Trust
 from ..operators import SUMS
+from ..prior.terms import Form
 from .optimisers import GLOBAL
 from .problem import Fit, Parameters, Problem
 from .slopes import slope_shape
@@ -96,18 +95,18 @@ def stretched(problem: Problem, fit: Fit, factor: float) -> Fit:
     return fit.starting_at(changes)
 
 
-def with_terms(problem: Problem, fit: Fit, form: dict[str, Any], **values: Tensor | float) -> Fit:
-    """`fit` with these changes to its `Form`, and these `values` for the parameters of `Terms`."""
-    changed = fit.having(form=replace(fit.structure.form, **form))
-    return changed.starting_at(problem.values_for(problem.model.terms, **values))
+def with_term(problem: Problem, fit: Fit, name: str, size: int, **values: Tensor | float) -> Fit:
+    """`fit` with that `size` of a term, and these `values` for the term's tensors."""
+    changed = fit.having(form=replace(fit.structure.form, **{name: size}))
+    return changed.starting_at(problem.values_for(problem.model.terms[name], **values))
 
 
 def optional_noise(problem: Problem, trust: Trust) -> list[int]:
     """The orders that may have learned noise, or not."""
     view = problem.view(trust)
-    unstated = view.data.variances.isnan() & (view.informative | view.laws)
-    if view.mostly_laws:  # noise on the few conditions would let f be zero
-        unstated &= (view.data.orders == SUMS) & ~view.laws
+    unstated = view.data.variances.isnan() & (view.informative | view.homogeneous_equations)
+    if view.mostly_equations:  # noise on the few conditions would let f be zero
+        unstated &= (view.data.orders == SUMS) & ~view.homogeneous_equations
     orders = view.data.orders[unstated].unique().tolist()
     return [order for order in orders if order not in view.contradicted and problem.learns_noise]
 

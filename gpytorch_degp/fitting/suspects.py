@@ -8,22 +8,18 @@ import torch
 from scipy.special import fdtrc
 from torch import Tensor
 
-from ..dataset import Dataset
-from ..models.prior import Prior
-from ..models.trust import Outlier, Source, Trust, outlier_rows
+from ..data.dataset import Dataset
+from ..data.trust import GAP, MAX_PASSES, MAX_SHARE, WORST, Outlier, Source, Trust, outlier_rows
+from ..inference.likelihood import Likelihood
 from ..operators import SUMS
+from ..prior.prior import Prior
 from ..solvers.solver import HeldOut
 from .problem import Fit, Problem
 from .score import DROWNING, Candidate
 from .starts import LOUD, QUIET, noise_levels, with_noise
-from .view import View
+from .training_data import TrainingData
 
 CHANCE = 1e-3  # that any part of sound data is suspected
-MAX_SHARE = 0.2  # of the points; more outliers than that are noise, or a shape the kernel lacks
-MAX_PASSES = 6  # each costs a factorisation
-# Sound results near a peak or a kink can be 100 standard deviations off, but they form a tail. A
-# fault is `GAP` times further off than any sound result, of which the worst is at least `WORST`.
-GAP, WORST = 8.0, 2.5
 WORTH_A_TRIAL = 4.0  # standard deviations; under noise that it has inflated, a fault shows little
 NEGLIGIBLE = 0.01  # a factor this close to 1 is the error of its own estimate
 
@@ -44,13 +40,13 @@ def suspected(problem: Problem, fit: Fit) -> Iterator[Trust]:
     fit, trust = _with_slack(problem, fit), fit.structure.trust
     data = problem.view(trust).data
     yield from rescaled_orders(problem, fit, trust)
-    if problem.view(trust).inference.is_wide:  # the span solver needs every row
+    if problem.view(trust).likelihood.is_wide:  # the span solver needs every row
         return
     if outliers := _outliers(problem, fit):
         yield replace(trust, outliers=(*trust.outliers, *outliers))
     if len(inputs := _inputs(data)) > 1:
         held_out, total = _misfits(problem, fit, data.axes)
-        given = problem.using(fit, lambda prior: prior.latent(data)[0])
+        given = problem.using(fit, lambda prior: prior.output.forward(data)[0])
         weights = held_out.variances.rsqrt()
         yield from _rescaling(trust, data, weights * given, weights * held_out.errors, inputs)
         if wrong := _wrong_inputs(problem, fit, held_out, total):
@@ -91,7 +87,7 @@ def _is_clear(candidate: Candidate, source: Source, factor: float) -> bool:
     """Whether a factor changes its source by more than twice the error that is then left in it."""
     rows, errors = source.rows(candidate.view.data), candidate.held_out.errors
     given = candidate.problem.using(
-        candidate.fit, lambda prior: prior.latent(candidate.view.data)[0]
+        candidate.fit, lambda prior: prior.output.forward(candidate.view.data)[0]
     )
     left = float(errors[rows].nan_to_num().norm() / given[rows].norm())
     return abs(factor - 1) / max(abs(factor), 1) > max(2 * left, NEGLIGIBLE)
@@ -107,9 +103,9 @@ def _gross(candidate: Candidate, earlier: Trust, suspects: list[Outlier]) -> lis
     index = members.any(0).nonzero()
 
     def squares(prior: Prior) -> Tensor:
-        predictor, rows = view.inference.predictor(prior), data.rows(index)
-        errors = prior.latent(data)[0][index[:, 0]] - predictor.mean(rows)
-        return errors.square() / (predictor.variance(rows) + prior.system(data).noise[index[:, 0]])
+        process, rows = view.likelihood.posterior(prior), data.rows(index)
+        errors = prior.output.forward(data)[0][index[:, 0]] - process.mean(rows)
+        return errors.square() / (process.variance(rows) + prior.system(data).noise[index[:, 0]])
 
     rest = (candidate.held_out.errors.square() / candidate.held_out.variances)[view.distinct]
     own = (problem.using(candidate.fit, squares) * members[:, index[:, 0]]).amax(-1).sqrt()
@@ -145,8 +141,11 @@ def _against_values(problem: Problem, fit: Fit, trust: Trust) -> tuple[Tensor, T
         return None
 
     def compared(prior: Prior) -> tuple[Tensor, Tensor]:
-        predictor, given = view.inference.from_values(prior), prior.latent(data)[0]
-        predicted = [predictor.in_pieces(predictor.mean, block) for block in data.blocks]
+        process, given = (
+            Likelihood(data).select(is_value).posterior(prior),
+            prior.output.forward(data)[0],
+        )
+        predicted = [process.in_pieces(process.mean, block) for block in data.blocks]
         return given, given - torch.cat(predicted)
 
     return problem.using(fit, compared)
@@ -173,11 +172,19 @@ def _rescaling(
 
 
 def _misfits(problem: Problem, fit: Fit, folds: Tensor) -> tuple[HeldOut, float]:
-    inference = problem.view(fit.structure.trust).inference
-    return problem.using(fit, lambda prior: inference.misfits(prior, folds))
+    likelihood = problem.view(fit.structure.trust).likelihood
+
+    def both(prior: Prior) -> tuple[HeldOut, float]:
+        solver, vectors = (
+            likelihood.solver(prior.system(likelihood.data)),
+            prior.vectors(likelihood.data),
+        )
+        return solver.held_out(vectors, folds), solver.misfit(vectors)
+
+    return problem.using(fit, both)
 
 
-def _standing_out(view: View, folds: Tensor, held_out: HeldOut, total: float) -> Tensor:
+def _standing_out(view: TrainingData, folds: Tensor, held_out: HeldOut, total: float) -> Tensor:
     """Each fold's mean misfit over that of all other rows, or 0 if chance explains it."""
     rows = folds >= 0
     own, sizes = folds[rows].bincount(held_out.misfits[rows].nan_to_num()), folds[rows].bincount()

@@ -7,24 +7,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..models.inference import CHEAP_ROWS, Inference
-from ..models.structure import Structure
+from ..inference.likelihood import Likelihood
+from ..prior.structure import Structure
 from .objective import Objective
 from .optimisers import GLOBAL, Patience, curvature_of, descend, descend_by, evolve
 from .problem import Fit, Problem
+from .training_data import CHEAP_ROWS
 
 # A gain of 0.001 nats per row changes the errors by a tenth of a percent.
 THOROUGH, USUAL, BRISK = Patience(8, 1e-4), Patience(5, 4e-3), Patience(3, 2e-3)
 REFIT = Patience(3, 1e-2)  # the next refit goes on from where this one stops
-MAX_CURVATURE = 150  # parameters, each of which costs one evaluation of the scout
+MAX_CURVATURE = 150  # parameters, each of which costs one evaluation of the cheap likelihood
 
 
-def screened(
-    problem: Problem, starts: list[Fit], count: int = 1, scouting: bool = True
-) -> list[Fit]:
+def screened(problem: Problem, starts: list[Fit], count: int = 1, cheap: bool = True) -> list[Fit]:
     """Of each structure's `starts`, the `count` with the lowest loss as they are."""
     fits: list[Fit] = []
-    for objective in _objectives(problem, starts, scouting):
+    for objective in _objectives(problem, starts, cheap):
         members = np.arange(len(objective.starts))
         losses = objective(objective.theta, members, gradient=False)[0]
         structures = [start.structure for start in objective.starts]
@@ -38,10 +37,10 @@ def trained(problem: Problem, starts: list[Fit], rival: Fit | None = None) -> li
     A search gives up early if it trails the loss of `rival` on the same rows, and gains little.
     """
     fits = []
-    for objective in _objectives(problem, starts, scouting=True):
+    for objective in _objectives(problem, starts, cheap=True):
         if problem.progress.best is None:
             problem.progress.best = objective.leader
-        to_beat = rival.loss if rival and objective.inference is rival.trained_on else math.inf
+        to_beat = rival.loss if rival and objective.likelihood is rival.trained_on else math.inf
         patience = USUAL if len(objective.view.data) <= CHEAP_ROWS else BRISK
         fits += _minimised(objective, patience, None, to_beat)
     return fits
@@ -53,11 +52,11 @@ def finished(
     """`start` trained on the model's own likelihood, preconditioned by the cheap one."""
     objective = Objective(problem, _training(problem, start, False), [start], nugget_noise)
     problem.progress.best = objective.leader
-    rows, curvature = len(objective.inference.data), None
-    if rows > CHEAP_ROWS and is_scouted(problem, start):
-        scout = Objective(problem, _training(problem, start, True), [start], nugget_noise)
-        if len(scout.coordinates) == len(objective.coordinates) <= MAX_CURVATURE:
-            curvature = curvature_of(scout) * rows / len(scout.inference.data)
+    rows, curvature = len(objective.likelihood.data), None
+    if rows > CHEAP_ROWS and uses_cheap_likelihood(problem, start):
+        stand_in = Objective(problem, _training(problem, start, True), [start], nugget_noise)
+        if len(stand_in.coordinates) == len(objective.coordinates) <= MAX_CURVATURE:
+            curvature = curvature_of(stand_in) * rows / len(stand_in.likelihood.data)
     patience = patience or (THOROUGH if rows <= CHEAP_ROWS else BRISK)
     return _minimised(objective, patience, curvature)[0]
 
@@ -79,9 +78,9 @@ def with_levels_related(problem: Problem, fit: Fit) -> Fit:
     return trained(problem, _minimised(objective, THOROUGH, None))[0]
 
 
-def is_scouted(problem: Problem, fit: Fit) -> bool:
+def uses_cheap_likelihood(problem: Problem, fit: Fit) -> bool:
     """Whether `trained` uses a stand-in for `fit`'s likelihood."""
-    return _training(problem, fit, scouting=True) is not _training(problem, fit, scouting=False)
+    return _training(problem, fit, cheap=True) is not _training(problem, fit, cheap=False)
 
 
 def is_outdone(problem: Problem, fit: Fit, others: Iterable[Fit | None]) -> bool:
@@ -89,15 +88,15 @@ def is_outdone(problem: Problem, fit: Fit, others: Iterable[Fit | None]) -> bool
 
     Then their held-out errors, which are dear on large data, would differ only by chance.
     """
-    if fit.trained_on is None or not is_scouted(problem, fit):
+    if fit.trained_on is None or not uses_cheap_likelihood(problem, fit):
         return False
     reach = fit.loss + USUAL.per_row * len(fit.trained_on.data)
     rivals = (other for other in others if other and other.trained_on is fit.trained_on)
     return any(other.free < fit.free and other.loss < reach for other in rivals)
 
 
-def _training(problem: Problem, fit: Fit, scouting: bool) -> Inference:
-    return problem.view(fit.structure.trust).training(fit.structure, scouting)
+def _training(problem: Problem, fit: Fit, cheap: bool) -> Likelihood:
+    return problem.view(fit.structure.trust).training(fit.structure, cheap)
 
 
 def _minimised(
@@ -121,7 +120,7 @@ def _minimised(
 
 def evolved(problem: Problem, start: Fit) -> list[Fit]:
     """The best point that differential evolution finds around `start`, if anything is free."""
-    (objective,) = _objectives(problem, [start], scouting=True)
+    (objective,) = _objectives(problem, [start], cheap=True)
     if not len(objective.coordinates):
         return []
     evolve(objective, 0, problem.rng)
@@ -133,13 +132,13 @@ def _as_start(objective: Objective, member: int) -> Fit:
     return replace(objective.result(member), structure=objective.starts[member].structure)
 
 
-def _objectives(problem: Problem, starts: list[Fit], scouting: bool) -> list[Objective]:
+def _objectives(problem: Problem, starts: list[Fit], cheap: bool) -> list[Objective]:
     """One for each set of starts that can share a batch."""
-    batches: dict[tuple[Structure, Inference], list[Fit]] = defaultdict(list)
+    batches: dict[tuple[Structure, Likelihood], list[Fit]] = defaultdict(list)
     for start in starts:
-        inference = _training(problem, start, scouting)
-        batches[replace(start.structure, noisy=()), inference].append(start)
-    return [Objective(problem, inference, batch) for (_, inference), batch in batches.items()]
+        likelihood = _training(problem, start, cheap)
+        batches[replace(start.structure, noisy=()), likelihood].append(start)
+    return [Objective(problem, likelihood, batch) for (_, likelihood), batch in batches.items()]
 
 
 def _lowest(structures: list[Structure], losses: Iterable[float], count: int) -> list[int]:

@@ -17,8 +17,6 @@ def write(
     model.scaling.y_mean.copy_(view.y_mean)
     model.scaling.y_std.copy_(view.y_std)
     model.likelihood.size.copy_(view.size)
-    model.likelihood.active.copy_(problem.switches(structure))
     model.variance_scale.fill_(variance_scale)
-    model.warp.enabled = structure.warp
     model.record.searched_points = searched_points
-    model.record.structure, model.record.scales_stated = structure, True
+    model.structure, model.record.scales_stated = structure, True

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..calculus import operator_polynomials
-from ..rows import Rows
+from ..operators.calculus import operator_polynomials
+from ..operators.rows import Rows
 from .covariance import Covariance, Pairing
 
 
@@ -47,9 +47,6 @@ class Additive(Covariance):
         if pairing is Pairing.DIAGONAL:
             return pairing.left((left * applied[..., 0, :, :]).sum(-1))
         return (left @ applied.flatten(-3, -2).mT).unflatten(-1, applied.shape[-3:-1])
-
-    def check(self, order: int, probe: Rows | None) -> None:
-        """Every order exists."""
 
     def _derivatives(self, gaps: Tensor, order: int) -> list[Tensor]:
         """Of each input's kernel, `(..., n, m, d)`, by the recurrence of Hermite's polynomials."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..calculus import operator_polynomials
-from ..rows import Rows
+from ..operators.calculus import operator_polynomials
+from ..operators.rows import Rows
 from .covariance import Covariance, Pairing
 
 
@@ -16,9 +16,6 @@ class Affine(Covariance):
 
     def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
         return factor * pairing.dot(_applied(a), _applied(b))
-
-    def check(self, order: int, probe: Rows | None) -> None:
-        """Every order exists."""
 
 
 def _applied(rows: Rows) -> Tensor:

@@ -7,8 +7,8 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from ..rows import Rows
-from ..sums import Part, Parts
+from ..operators.rows import Rows
+from ..operators.sums import Part, Parts
 from .covariance import Covariance, Pairing, RadialForm
 
 
@@ -24,9 +24,6 @@ class Scaled(Covariance):
 
     def summed(self, a: Parts, b: Parts, pairing: Pairing, factor: Tensor | float) -> Tensor:
         return self.inner.summed(a, b, pairing, factor * self.scale()[..., None, None, None, None])
-
-    def check(self, order: int, probe: Rows | None) -> None:
-        self.inner.check(order, probe)
 
     def radial_form(self, rows: Rows) -> RadialForm | None:
         if (form := self.inner.radial_form(rows)) is None:
@@ -78,18 +75,11 @@ class Weighted(Covariance):
         right = left if b is a else self.weights(b.X)[..., None, :]
         return self.inner.block(a, b, pairing, factor * pairing.dot(left, right))
 
-    def check(self, order: int, probe: Rows | None) -> None:
-        self.inner.check(order, probe)
-
 
 @dataclass
 class _Binary(Covariance):
     first: Covariance
     second: Covariance
-
-    def check(self, order: int, probe: Rows | None) -> None:
-        self.first.check(order, probe)
-        self.second.check(order, probe)
 
 
 class Sum(_Binary):

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..calculus import Function
-from ..rows import Rows, Slot
-from ..sums import Part, Parts, Sums, sum_of
+from ..operators.calculus import Function
+from ..operators.rows import Rows, Slot
+from ..operators.sums import Part, Parts, Sums, sum_of
 
 # Past third order, the chain rule has so many terms that a small block is all overhead. They are
 # then computed side by side, which would take too much memory for a large one.
@@ -63,13 +63,14 @@ class Covariance(ABC):
         The factor is handed down so that it multiplies something smaller than the block.
         """
 
-    @abstractmethod
     def check(self, order: int, probe: Rows | None) -> None:
-        """Refuse an order of derivative that the kernel lacks.
+        """Refuse an order of derivative that the kernel lacks; by default, that a part of it does.
 
         Args:
             probe: Typical points, with a ray along all the inputs that are differentiated.
         """
+        for part in self._parts:
+            part.check(order, probe)
 
     def summed(self, a: Parts, b: Parts, pairing: Pairing, factor: Tensor | float) -> Tensor:
         """`block` of two sums, such as the chain rule gives."""
@@ -87,8 +88,7 @@ class Covariance(ABC):
 
     def copies(self, d: int) -> int:
         """About how many arrays as large as a first-order block exist while its gradient is due."""
-        parts = [part for part in vars(self).values() if isinstance(part, Covariance)]
-        return sum(part.copies(d) for part in parts) or 8
+        return sum(part.copies(d) for part in self._parts) or 8
 
     def radial_form(self, rows: Rows) -> RadialForm | None:
         """The structure that the fast solvers need, if the kernel has it."""
@@ -107,6 +107,10 @@ class Covariance(ABC):
         parts = [self.matrix(a, b) for b in blocks]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
+    def among(self, blocks: Sequence[Rows]) -> Tensor:
+        """The whole `matrix` of several blocks."""
+        return torch.cat([self.cross(rows, blocks) for rows in blocks], -2)
+
     def variances(self, blocks: Sequence[Rows]) -> Tensor:
         """`diagonal` of several blocks, end to end."""
         return torch.cat([self.diagonal(block) for block in blocks], -1)
@@ -117,6 +121,10 @@ class Covariance(ABC):
         if isinstance(a, Sums) and isinstance(b, Sums):
             a, b = a.paired(b)
         return a.totals(a.terms.flatten(self.block(a.terms, b, Pairing.DIAGONAL, 1.0)[..., 0, 0]))
+
+    @property
+    def _parts(self) -> list["Covariance"]:
+        return [part for part in vars(self).values() if isinstance(part, Covariance)]
 
     def _in_one_block(self, a: Sums, b: Sums, pairing: Pairing) -> Tensor:
         if pairing is Pairing.DIAGONAL:

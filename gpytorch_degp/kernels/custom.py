@@ -7,7 +7,7 @@ from gpytorch.kernels import Kernel
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from ..calculus import Function, on_flat_points
+from ..operators.calculus import Function, on_flat_points
 from .matern import matern_profile
 from .radial import squared_distances
 

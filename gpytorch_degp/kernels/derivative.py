@@ -7,8 +7,9 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from ..operators import Operator, as_operators
-from ..sums import sums_for
+from ..operators import Operator
+from ..operators.algebra import as_operators
+from ..operators.sums import sums_for
 from .covariance import probe_at
 from .translate import covariance_of
 

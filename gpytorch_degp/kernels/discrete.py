@@ -4,14 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from gpytorch.kernels import Kernel, ScaleKernel
 from torch import Tensor
 from torch.nn import Module, ModuleList, Parameter
 
-from ..rows import Rows, side_by_side
+from ..operators.rows import Rows, side_by_side
 from .affine import Affine
 from .combinations import Mapped, Product, Scaled, Sum, Weighted
 from .covariance import Covariance
@@ -97,8 +97,19 @@ class Fidelity(Column):
 
     def __init__(self, axis: int, levels: Tensor) -> None:
         if len(levels) > MAX_LEVELS:
-            levels = levels[torch.linspace(0, len(levels) - 1, MAX_LEVELS).round().long()]
+            places = torch.linspace(0, len(levels) - 1, MAX_LEVELS, device=levels.device)
+            levels = levels[places.round().long()]
         super().__init__(axis, levels)
+        self._start_at(levels)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """The levels are those that were fitted, whatever data came between them later."""
+        if len(saved := state_dict.get(f"{prefix}levels", self.levels)) != len(self.levels):
+            self._start_at(saved.to(self.levels, copy=True))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _start_at(self, levels: Tensor) -> None:
+        self.levels = levels
         self.ratios = Parameter(torch.full_like(levels[1:], math.asinh(1)))
         self.log_own = Parameter(torch.full_like(levels[1:], -1.5))
 
@@ -157,7 +168,7 @@ class Discrete(Module):
     def covariance(self, main: Covariance, kernel: Kernel, warp: InputWarp | None) -> Covariance:
         """`main` is from `kernel`, and still sees discrete columns that its `active_dims` name."""
         own: Covariance = Radial("discrepancy", rbf_profile, self)  # type: ignore[arg-type]
-        own = Mapped(own if warp is None else warped(own, warp), partial(self._hiding, set()))
+        own = Mapped(warped(own, warp), partial(self._hiding, set()))
         quadratic = Mapped(Product(Affine(), Affine()), self._centred)
         own = Sum(Scaled(own, partial(self._share, 1)), Scaled(quadratic, partial(self._share, -1)))
         if type(kernel) is ScaleKernel:

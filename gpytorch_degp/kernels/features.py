@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Gamma
 
-from ..calculus import Function
+from ..operators.calculus import Function
 from .additive import Additive
 from .affine import Affine
 from .combinations import Mapped, Product, Scaled, Sum, Weighted

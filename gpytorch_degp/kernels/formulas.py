@@ -8,8 +8,8 @@ from gpytorch.kernels import Kernel
 from linear_operator import LinearOperator, to_dense
 from torch import Tensor
 
-from ..calculus import directional, elementwise_derivatives
-from ..rows import Rows, Slot
+from ..operators.calculus import directional, elementwise_derivatives
+from ..operators.rows import Rows, Slot
 from .covariance import Covariance, Pairing
 from .radial import Radial, profile_derivatives
 

@@ -7,7 +7,7 @@ import torch
 from gpytorch.kernels import Kernel, PeriodicKernel
 from torch import Tensor
 
-from ..calculus import on_flat_points
+from ..operators.calculus import on_flat_points
 from .custom import WarpedKernel
 from .parts import direct_parts
 from .warps import InputWarp

@@ -9,9 +9,9 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from ..arrays import is_transformed
-from ..calculus import Function, elementwise_derivatives
-from ..rows import Rows
+from ..arguments.arrays import is_transformed
+from ..operators.calculus import Function, elementwise_derivatives
+from ..operators.rows import Rows
 from .covariance import Covariance, Pairing, RadialForm
 
 
@@ -82,9 +82,6 @@ class Radial(Covariance):
         terms = profile_derivatives(self.profile, s, len(a.slots) + len(b.slots))
         terms = [factor * term[..., :, None, :, None] for term in terms]
         return _Expansion(a, b, pairing, terms).total()
-
-    def check(self, order: int, probe: Rows | None) -> None:
-        """Every order exists; subclasses that may lack some say so."""
 
     def radial_form(self, rows: Rows) -> RadialForm:
         return RadialForm(self.profile, self._in_lengthscales(rows, 0.0), per_input=True)

@@ -11,7 +11,7 @@ from gpytorch.kernels import Kernel
 from linear_operator import to_dense
 from torch import Tensor
 
-from ..rows import Rows
+from ..operators.rows import Rows
 from .covariance import Covariance, Pairing
 
 MAX_GROUP = 720  # all the orders of six things; the work grows at least in proportion

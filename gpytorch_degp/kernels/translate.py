@@ -8,8 +8,8 @@ import torch
 from gpytorch import kernels as stock
 from torch import Tensor
 
-from ..calculus import Function, on_flat_points, through_elementwise, through_map
-from ..rows import Rows
+from ..operators.calculus import Function, on_flat_points, through_elementwise, through_map
+from ..operators.rows import Rows
 from .combinations import Mapped, Product, Scaled, Sum
 from .covariance import Covariance
 from .custom import HalfIntegerMaternKernel, RadialKernel, SmoothKernel, WarpedKernel
@@ -29,8 +29,10 @@ def covariance_of(kernel: stock.Kernel) -> Covariance:
     return Mapped(_of_forward(kernel), partial(_select, kernel.active_dims))
 
 
-def warped(inner: Covariance, feature_map: Function) -> Covariance:
-    """`inner` on the output of `feature_map`."""
+def warped(inner: Covariance, feature_map: Function | None) -> Covariance:
+    """`inner` on the output of any `feature_map`."""
+    if feature_map is None:
+        return inner
     if isinstance(feature_map, InputWarp):
         return Mapped(inner, partial(through_elementwise, feature_map.derivatives), per_input=True)
     return Mapped(inner, partial(through_map, on_flat_points(feature_map)))

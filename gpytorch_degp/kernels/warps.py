@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.functional import logsigmoid
 
-from ..arrays import ArrayLike, as_points
-from ..calculus import elementwise_derivatives
+from ..arguments.arrays import ArrayLike, as_points
+from ..operators.calculus import elementwise_derivatives
 
 
 class InputWarp(torch.nn.Module):

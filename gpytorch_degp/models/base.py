@@ -1,147 +1,64 @@
-"""What `DerivativeGP` and `MultiSubmodel` share: the loss, the posterior and BoTorch's hooks."""
+"""What `DerivativeGP` and `MultiSubmodel` share: predicting, conditioning and BoTorch's hooks."""
 
-import copy
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.models.gpytorch import GPyTorchModel
+from botorch.models.model import FantasizeMixin
+from botorch.sampling import MCSampler
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.kernels import Kernel
-from gpytorch.means import Mean
 from gpytorch.mlls import ExactMarginalLogLikelihood, MarginalLogLikelihood
-from gpytorch.models import GP
 from numpy.typing import NDArray
 from torch import Tensor
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from ..arrays import ArrayLike, as_points
-from ..categories import with_codes
-from ..dataset import Dataset
+from ..arguments.arrays import ArrayLike, as_points
+from ..arguments.categories import with_codes
+from ..arguments.labels import Labels, in_column_order, labels_of
+from ..data.observations import Bounded, Observed
+from ..data.tables import Table, tables_at
 from ..kernels.covariance import probe_at
-from ..kernels.discrete import Discrete
-from ..kernels.terms import Terms
-from ..labels import Labels, in_column_order, labels_of
-from ..observations import Table
-from ..operators import Operator, Partial, as_operators
-from ..rows import Rows
-from ..sums import sums_for
-from .bounds import FITTED_CLEARANCE, Bounds
-from .columns import Roles, check_categories
-from .description import description, distrust
-from .fingerprint import fingerprint
-from .hyperpriors import own_penalty, registered_penalty
-from .inference import Inference
-from .noise import Noise, RowNoise
-from .outputs import OutputWarp, is_composable
-from .point_mean import point_mean
+from ..operators import Operator, Operators, Partial
+from ..operators.algebra import as_operators
+from ..operators.rows import Rows
+from ..operators.sums import sums_for
+from ..prior.description import description, distrust
+from ..prior.levels import check_categories
+from ..prior.structure import Structure
+from ..prior.summary import summary
 from .posterior import Normal, Posterior, noise_table
-from .predictors import Predictor, conditioned
-from .prior import OptionalWarp, Prior
-from .scaling import Float64, Scaling
-from .structure import Record, Structure
-from .summary import summary
-from .unwarped import Unwarped
+from .state import ModelState
 
 
-class DerivativeModel(Float64, GP, GPyTorchModel):
+class DerivativeModel(ModelState, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     """A single-output BoTorch model of f, which can also predict any derivative of f."""
 
-    data: Dataset
-    columns: list[Any] | None
-    output: Any  # its name, if it has one
-    covar_module: Kernel
-    mean_module: Mean
-    likelihood: Noise
-    warp: OptionalWarp
-    terms: Terms
-    output_warp: OutputWarp
-    chooses_output_warp: bool
-    scaling: Scaling
-    discrete: Discrete | None
-    roles: Roles
-    bounds: Sequence[Table]
-    record: Record
-    variance_scale: Tensor
-    has_default_kernel: bool
+    full: "DerivativeModel"  # the `DerivativeGP` that holds the data and the hyperparameters
     custom_fit: Any  # BoTorch's hook, which `fitting` supplies
-    train_X: Any
-    train_inputs: Any
-    train_targets: Any
     _num_outputs = 1
-    _cache: tuple[list[Any], Predictor] | None = None
-    _trusted: tuple[Dataset, Structure, Inference] | None = None
 
     @property
-    def structure(self) -> Structure:
-        """The model's present form: its warp, its noise, and the data that it trusts."""
-        noisy = tuple(self.likelihood.active.nonzero()[:, 0].tolist())
-        return replace(self.record.structure, warp=self.warp.enabled, noisy=noisy)
+    def train_inputs(self) -> tuple[Tensor]:
+        """The points that have values, as BoTorch expects."""
+        return (self.measurements.values()[0],)
 
     @property
-    def prior(self) -> Prior:
-        """The kernel, mean, warp, scaling and noise, with their current hyperparameters."""
-        scaling, noise = self.scaling, self.likelihood
-        row_noise = RowNoise(noise, scaling.span, noise.size, scaling.y_variance)
-        return self.prior_for(self.structure, scaling, row_noise)
-
-    def prior_for(self, structure: Structure, scaling: Scaling, noise: RowNoise) -> Prior:
-        """The model's own modules, put together as `structure` says."""
-        warp = self.warp.map if structure.warp else None
-        output = self.output_warp if structure.output_warp else None
-        kernel, mean, terms = self.covar_module, self.mean_module, self.terms
-        return Prior(
-            kernel, mean, warp, terms, structure.form, output, scaling, noise, self.discrete
-        )
+    def train_targets(self) -> Tensor:
+        """The values alone, in the user's units."""
+        return self.measurements.values()[1]
 
     @property
-    def trusted_data(self) -> Dataset:
-        """The data in the user's units, rescaled or left out as the structure says."""
-        trust = self.record.structure.trust
-        return trust.corrected(self.data).select(trust.kept(self.data)) if trust else self.data
+    def train_X(self) -> Tensor:
+        """The points as given, `(n, d)`, followed by those of `condition_on_observations`."""
+        return self.measurements.tables[0].X
 
     @property
-    def inference(self) -> Inference:
-        """The data that the kernel is given, and its solver."""
-        structure = self.record.structure
-        if self._trusted is None or self._trusted[:2] != (self.data, structure):
-            how = structure.trust, self.scaling.logarithmic, structure.output_warp
-            self._trusted = self.data, structure, self.inference_on_all().prepared(*how)
-        return self._trusted[2]
-
-    @abstractmethod
-    def inference_on_all(self) -> Inference:
-        """All the data as it was given, and its solver."""
-
-    def calibrated_prior(self) -> Prior:
-        """A frozen copy of `prior`, with the calibration that predictions have."""
-        factor = self.variance_scale.clone()
-        return self.prior.frozen().inflated(factor, self.record.scales_stated)
-
-    @property
-    def whole_models(self) -> list["DerivativeModel"]:
-        """This model, and then the one inside it if it is an ensemble."""
-        return [self]
-
-    def clone(self) -> Self:
-        """A copy with its own hyperparameters, which shares the data."""
-        return copy.deepcopy(self, {id(item): item for item in self._shared()})
-
-    def loss(self) -> Tensor:
-        """The scalar that `fit` minimises, differentiable in the model's parameters.
-
-        It is ½(rᵀK⁻¹r + log|K| + N log 2π) in scaled units, less the log prior of the
-        hyperparameters.
-        """
-        if self.batch_shape:
-            raise NotImplementedError("A model with batches of new data has no single loss.")
-        prior = self.prior
-        penalty = own_penalty(prior, self.has_default_kernel) + registered_penalty(self)
-        return self.inference.training.negative_log_likelihood(prior) + penalty
+    def residual(self) -> float | None:
+        """The iterative solver's largest relative residual so far; `None` for exact solvers."""
+        return self._cached().solved.solver.residual
 
     def posterior(  # type: ignore[override]
         self,
@@ -149,7 +66,7 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
         output_indices: list[int] | None = None,
         observation_noise: bool | Tensor = False,
         posterior_transform: PosteriorTransform | None = None,
-        operators: Operator | Iterable[Operator] | None = None,
+        operators: Operators = None,
     ) -> Posterior:
         """The posterior of k operators at each point, in the user's units; differentiable in X.
 
@@ -168,13 +85,13 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
         listed = isinstance(observation_noise, Tensor) and len(output_indices or ()) == 1
         if output_indices is not None and list(output_indices) != [0] and not listed:
             raise ValueError(f"output_indices is {output_indices}; expected None or [0].")
-        rows, predictor = self._rows(X, operators), self.predictor()
+        rows, process = self._rows(X, operators), self.process()
         noise = rows.X.new_zeros(1, 1)
         if isinstance(observation_noise, Tensor):
             noise = noise + noise_table(observation_noise, rows)
         elif observation_noise:
-            noise = rows.unflatten(predictor.noise(rows, stated_too=True)) * predictor.unit**2
-        posterior = Posterior(predictor, rows, noise)
+            noise = rows.unflatten(process.noise(rows, stated_too=True))
+        posterior = Posterior(process, rows, noise)
         if posterior_transform is None:
             return posterior
         return posterior_transform(posterior=posterior, X=rows.X)
@@ -182,7 +99,7 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
     def predict(
         self,
         X: ArrayLike,
-        operators: Operator | Iterable[Operator] | None = None,
+        operators: Operators = None,
         return_std: bool = False,
     ) -> NDArray | tuple[NDArray, NDArray]:
         """The posterior mean as a NumPy array, and if `return_std` also the standard deviation.
@@ -203,17 +120,68 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
         mean, *std = ((t[..., 0] if listed is None else t).cpu().numpy() for t in tables)
         return (mean, std[0]) if return_std else mean
 
-    def predictor(self) -> Predictor:
-        """The factorised model, rebuilt whenever a hyperparameter has changed."""
-        if self.training:
-            self.eval()
-        # The result is kept, so it must not belong to any mode or transform of the caller's.
-        with temporarily_clear_interpreter_stack(), torch.inference_mode(False), torch.no_grad():
-            current, cache = fingerprint(self), self._cache
-            if cache is None or cache[0] != current:
-                self._cache = cache = None  # frees the old factor first
-                self._cache = cache = current, self.new_predictor(self.calibrated_prior())
-        return cache[1]
+    def condition_on_observations(  # type: ignore[override]
+        self,
+        X: ArrayLike,
+        Y: ArrayLike,
+        grad: ArrayLike = None,
+        derivatives: Iterable[Observed | Bounded] = (),
+        *,
+        noise: ArrayLike = None,
+        grad_var: ArrayLike = None,
+        hess: ArrayLike = None,
+    ) -> Self:
+        """A new model with more data and the same hyperparameters.
+
+        A `DerivativeGP` updates its factor. In a `MultiSubmodel`, each new point joins the nearest
+        group; batches of data, and fantasies, update the prediction by its error covariance.
+
+        Args:
+            X: `(..., q, d)`.
+            Y: `(q,)` or `(..., q, 1)`; `None` for derivatives alone.
+            noise: Known variances of `Y`. The other arguments are as for `DerivativeGP`.
+        """
+        given = {"Y": Y, "noise": noise, "grad": grad, "grad_var": grad_var, "hess": hess}
+        tables, bounds = tables_at(self._points(X), self._labels(X), self.roles, given, derivatives)
+        for table in *tables, *bounds:
+            check_categories(table.X, self.discrete, self.scaling, self.columns)
+        return self._with_more(tables, bounds, measured=True)
+
+    def get_fantasy_model(
+        self, inputs: Tensor, targets: Tensor, noise: Tensor | None = None
+    ) -> Self:
+        """`condition_on_observations` for `ModelListGP`, which leaves off the output dimension."""
+        noise = None if noise is None else noise[..., None]
+        return self.condition_on_observations(inputs, targets[..., None], noise=noise)
+
+    def fantasize(  # type: ignore[override]
+        self,
+        X: Tensor,
+        sampler: MCSampler,
+        observation_noise: Tensor | None = None,
+        operators: Operators = None,
+        propagate_grads: bool = False,
+    ) -> Self:
+        """A batch of models, `(fantasies, ...)`, each given a sample of `operators` at `X`.
+
+        Args:
+            X: `(..., q, d)`.
+            sampler: Draws the fantasies.
+            observation_noise: Variances that broadcast to `(..., q, k)`. By default, the mean
+                noise of the data of the same order.
+            operators: By default, the value.
+            propagate_grads: BoTorch's flag. Gradients to `X` always propagate.
+        """
+        X, listed = self._points(X), self._operators(X, operators)
+        noise = True if observation_noise is None else observation_noise
+        posterior = self.posterior(X, observation_noise=noise, operators=listed)
+        if X.shape[-2]:
+            values = sampler(posterior)
+        else:
+            values = posterior.mean.expand(*sampler.sample_shape, *posterior.mean.shape)
+        # These variances are already the calibrated model's own.
+        variances = posterior.noise / self.process().prior.noise.stated_inflation
+        return self._with_more([Table(X, listed, values, variances)], [], measured=False)
 
     def __call__(self, X: Tensor) -> MultivariateNormal:  # type: ignore[override]
         """In eval mode, the posterior of the values."""
@@ -249,60 +217,39 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
         return torch.nn.Module.load_state_dict(self, state_dict, strict, assign)
 
     def __repr__(self) -> str:
-        return summary(type(self).__name__, self.data, self.prior, self.columns, self._details())
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_cache": None, "_trusted": None}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Module by module, and not through the portable form that pickles have."""
-        memo[id(self)] = result = object.__new__(type(self))
-        result.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return result
-
-    def described(self) -> str:
-        """The structure that `fit` found, in plain words."""
-        return description(self.prior, self.structure, self.columns)
-
-    def distrusted(self) -> list[str]:
-        """One sentence for each part of the data that `fit` rescaled or left out."""
-        return distrust(self.record.structure.trust, self.train_X, self.columns)
-
-    def _details(self) -> dict[str, str]:
         details = {"structure": self.described(), "warp": self.warp.chosen or "none"}
         if not self.record.searched_points and self.structure == Structure():
             details["structure"] += " (fit has not chosen it)"
         details |= self.roles.described(self.data.points, self.columns)
-        if self.bounds:
-            limited = (~table.values.isnan().all(-1) for table in self.bounds)
-            details["bounds"] = f"{sum(int(each.sum()) for each in limited)}"
+        if bounds := self.measurements.bounds:
+            details["bounds"] = f"{sum(int((~t.values.isnan()).any(-1).sum()) for t in bounds)}"
         if sentences := self.distrusted():
             details["distrusted"] = " ".join(sentences)
-        return details
+        details |= self.method.described()
+        return summary(type(self).__name__, self.data, self.prior, self.columns, details)
+
+    def described(self) -> str:
+        """The structure that `fit` found, in plain words."""
+        return description(self.prior, self.record.tied, self.columns)
+
+    def distrusted(self) -> list[str]:
+        """One sentence for each part of the data that `fit` rescaled or left out."""
+        return distrust(self.record.trust, self.train_X, self.columns)
 
     @abstractmethod
-    def _shared(self) -> list[object]:
-        """The data, which is never changed in place."""
+    def _extended(
+        self, tables: list[Table], bounds: list[Table], measured: bool
+    ) -> tuple[Self, list[Table] | None]:
+        """A copy with those too; and the tables that update this model's posterior, if any can.
 
-    def new_predictor(self, prior: Prior) -> Predictor:
-        """Factorised afresh."""
-        predictor = self.given_data(prior)
-        if not self.bounds:
-            return predictor
-        calibrated = self.has_default_kernel and self.record.searched_points
-        return Bounds(self.bounds).imposed(predictor, FITTED_CLEARANCE if calibrated else 1.0)
+        Unlike fantasies, `measured` tables have the faults of their sources.
+        """
 
-    def given_data(self, prior: Prior) -> Predictor:
-        """`new_predictor`, without any bounds or fantasies."""
-        latent = self.inference.predictor(prior)
-        if prior.is_linear:
-            return latent
-        # Derivatives that came later, without a value, can only update the linearised model.
-        data = self.trusted_data
-        if not len(rest := (~is_composable(data)).nonzero()):
-            return Unwarped(latent)
-        given = data.values[rest[:, 0]], data.variances[rest[:, 0]]
-        return conditioned(Unwarped(latent), data.rows(rest), *given)
+    def _with_more(self, tables: list[Table], bounds: list[Table], measured: bool) -> Self:
+        model, update = self._extended(tables, bounds, measured)
+        if update is not None and not bounds:
+            model._update_from(self, update)
+        return model
 
     def _at_one_point(self, X: ArrayLike, operators: list[Operator] | None) -> NDArray | None:
         """`predict` by a shorter way, for what optimisers ask in a loop; or else `None`."""
@@ -314,13 +261,10 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
             if (points := self._points(X)).shape != (1, d):
                 return None
             X = points.numpy(force=True)
-        if not np.isfinite(X).all() or (mean := point_mean(self.predictor())) is None:
+        if not np.isfinite(X).all() or (mean := self.process().point_mean) is None:
             return None
-        found = mean(X.reshape(d))[entries]
+        found = np.append(*mean(X.reshape(d)))[entries]
         return found if operators is None else found[None]
-
-    def _remember(self, predictor: Predictor) -> None:
-        self._cache = fingerprint(self), predictor
 
     def _points(self, X: ArrayLike) -> Tensor:
         ordered = in_column_order(X, "X", self.columns)
@@ -333,13 +277,11 @@ class DerivativeModel(Float64, GP, GPyTorchModel):
         """Those that data and rays at the points `X` must match."""
         return Labels(labels_of(X, one_point=self.data.dim > 1).rows, self.columns)
 
-    def _operators(
-        self, X: ArrayLike, operators: Operator | Iterable[Operator] | None
-    ) -> list[Operator]:
+    def _operators(self, X: ArrayLike, operators: Operators) -> list[Operator]:
         labels = self._labels(X)
         return [operator.matched(labels) for operator in as_operators(operators)]
 
-    def _rows(self, X: ArrayLike, operators: Operator | Iterable[Operator] | None) -> Rows:
+    def _rows(self, X: ArrayLike, operators: Operators) -> Rows:
         rows = sums_for(self._points(X), self._operators(X, operators))
         if rows.terms.slots and not self.has_default_kernel:
             order, moved = len(rows.terms.slots), rows.terms.moved()

@@ -1,7 +1,7 @@
 """One Gaussian process for any mix of values and derivatives."""
 
 from collections.abc import Callable, Iterable, Sequence
-from numbers import Integral
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import torch
@@ -11,31 +11,35 @@ from gpytorch.means import ConstantMean
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from ..arrays import ArrayLike, as_points, common_device
-from ..categories import categories_in, with_codes
-from ..dataset import Dataset
-from ..kernels.parts import swapped_axes
-from ..kernels.terms import Terms
-from ..kernels.warps import AsinhWarp, KumaraswamyWarp
-from ..labels import Names, labels_of, output_name
-from ..observations import Bounded, Observed, Table, copied
-from ..rows import Rows
+from ..arguments.arrays import ArrayLike, as_points, common_device
+from ..arguments.categories import categories_in, with_codes
+from ..arguments.labels import Names, labels_of, output_name
+from ..data.columns import Roles, as_list
+from ..data.measurements import Measurements
+from ..data.observations import Bounded, Observed
+from ..data.preparation import Preparation, check_positive
+from ..data.tables import Table, copied, tables_at
+from ..data.trust import Trust
+from ..inference.method import Method
+from ..inference.methods import SOLVERS, method_named
+from ..migrations import upgrade_pickled_model, upgrade_state
+from ..operators.rows import Rows
+from ..operators.sums import sums_for
+from ..prior.features import INPUT_WARP, LOGARITHM, Feature, features_of
+from ..prior.hyperpriors import typical_lengthscale
+from ..prior.levels import discrete_for
+from ..prior.near_repeats import near_repeat_scatter
+from ..prior.noise import Noise, repeat_scatter
+from ..prior.outputs import OutputWarp
+from ..prior.prior import OptionalWarp
+from ..prior.scaling import Scaling, check_same_order
+from ..prior.structure import Record
+from ..prior.terms import Form, Terms
 from ..solvers.ranks import check_distributed
-from ..sums import sums_for
-from .columns import Roles, as_list
-from .hyperpriors import typical_lengthscale
-from .inference import Inference, Iterated
-from .near_repeats import near_repeat_scatter
-from .noise import Noise, repeat_scatter
-from .outputs import OutputWarp, check_logarithm, logarithm_of
-from .prior import OptionalWarp
-from .scaling import Scaling, check_same_order, ranges_for
-from .structure import RELEASE_0_1, Record, Structure
-from .updatable import UpdatableModel
-from .vecchia import Vecchia
+from .base import DerivativeModel
 
 
-class DerivativeGP(UpdatableModel):
+class DerivativeGP(DerivativeModel):
     """A Gaussian process on f, given values and derivatives of any order along any rays.
 
     For operators L observed as y, the posterior of an operator L* has mean m* + k*ᵀK⁻¹(y − m) and
@@ -73,13 +77,6 @@ class DerivativeGP(UpdatableModel):
             All of them must then make the same calls, with the same data.
     """
 
-    roles = Roles()
-    bounds: Sequence[Table] = ()
-    solver: str
-    neighbours: int | None = None
-    distributed = False
-    output = None
-
     @torch.inference_mode(False)  # parameters made in that mode could never be trained
     def __init__(
         self,
@@ -99,7 +96,7 @@ class DerivativeGP(UpdatableModel):
         warp: Literal["auto", "asinh", "kumaraswamy"] | None = "auto",
         output_warp: Literal["auto", "log"] | None = "auto",
         normalize: bool | Literal["outputs"] = True,
-        solver: Literal["cholesky", "iterative", "vecchia"] = "cholesky",
+        solver: str = "cholesky",
         neighbours: int | None = None,
         distributed: bool = False,
     ) -> None:
@@ -108,10 +105,9 @@ class DerivativeGP(UpdatableModel):
         _check_choice("warp", warp, ["auto", None, "asinh", "kumaraswamy"])
         _check_choice("output_warp", output_warp, ["auto", None, "log"])
         _check_choice("normalize", normalize, [True, "outputs", False])
-        _check_choice("solver", solver, ["cholesky", "iterative", "vecchia"])
-        _check_vecchia_options(solver, neighbours, distributed)
-        self.solver, self.distributed = solver, distributed
-        self.neighbours = neighbours and int(neighbours)
+        _check_choice("solver", solver, list(SOLVERS))
+        self.method = method_named(solver, neighbours=neighbours, distributed=distributed)
+        check_distributed(distributed)
         given = {"train_Y": train_Y, "train_Yvar": train_Yvar}
         given |= {"grad": grad, "grad_var": grad_var, "hess": hess}
         device, labels = common_device({"train_X": train_X, **given}), labels_of(train_X)
@@ -119,38 +115,38 @@ class DerivativeGP(UpdatableModel):
         X = as_points(with_codes(train_X, categories), "train_X", device=device)
         self.columns, self.output = labels.columns, output_name(train_Y)
         self.roles = Roles.of(cat_dims, fidelity_dim, train_X, X.shape[-1], categories)
-        tables, bounds = self._tables_at(X, labels, given, derivatives)
+        tables, bounds = tables_at(X, labels, self.roles, given, derivatives)
         if any(table.batch_shape for table in tables):
             raise ValueError(
                 f"The data has batch dimensions: train_X is {tuple(X.shape)} and train_Y is "
                 f"{tuple(tables[0].values.shape)}; expected (n, d) and (n,) or (n, 1)."
             )
-        self.bounds = copied(bounds, device)
-        self._set_data(copied(tables, device))
+        self.measurements = Measurements.of(copied(tables, device), copied(bounds, device), [])
         if output_warp == "log":
-            check_logarithm(self.data, whole=True)
+            check_positive(self.data)
+            LOGARITHM.check(features_of(self.data))
         self._add_modules(covar_module, mean_module, noise, warp, output_warp, normalize)
 
     @classmethod
-    def from_tables(
+    def of(
         cls,
-        tables: list[Table],
-        bounds: list[Table],
+        measurements: Measurements,
         columns: Names,
         roles: Roles,
-        solver: str,
-        neighbours: int | None,
-        distributed: bool,
+        method: Method,
         **options: Any,
     ) -> Self:
         """For data that has been checked before, as a stored model's has."""
         model = cls.__new__(cls)
-        UpdatableModel.__init__(model)
-        model.bounds, model.columns, model.roles = bounds, columns, roles
-        model.solver, model.neighbours, model.distributed = solver, neighbours, distributed
-        model._set_data(tables)
+        DerivativeModel.__init__(model)
+        model.measurements, model.columns, model.roles = measurements, columns, roles
+        model.method, model.output = method, None
         model._add_modules(**options)
         return model
+
+    @property
+    def full(self) -> Self:  # type: ignore[override]
+        return self
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A kernel or mean that is assigned later is treated as one given to the constructor."""
@@ -162,74 +158,36 @@ class DerivativeGP(UpdatableModel):
                 self.warp.enabled &= not self.warp.automatic
                 self.warp.automatic = False
                 self.variance_scale.fill_(1)
-                self.record.structure = Structure(trust=self.record.structure.trust)
+                self.structure = replace(self.structure, output_warp=False, form=Form(), tied=False)
             self._check_modules()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "record" not in self._modules:  # pickled by release 0.1
-            self.chooses_output_warp, self.scaling.logarithmic = True, False
-            self.discrete = None
-            self._add_structure()
-            self.record.set_extra_state(RELEASE_0_1)
-            del self._loss_data
-            self._set_inference()
-            self.likelihood.follows_kernel = self._inference.is_wide
-            self.scaling.scales_outputs = bool(self.scaling.y_mean != 0 or self.scaling.y_std != 1)
+        upgrade_pickled_model(self)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if (record := f"{prefix}record._extra_state") not in state_dict and (
-            f"{prefix}warp._extra_state" in state_dict
-        ):  # saved by release 0.1, which had none of these modules
-            state_dict[record] = RELEASE_0_1
-            for name in "terms", "output_warp":
-                state_dict.update(getattr(self, name).state_dict(prefix=f"{prefix}{name}."))
-        if record in state_dict:
-            self.record.check_columns(state_dict[record])
+        upgrade_state(state_dict, prefix, self)
+        if (record := state_dict.get(f"{prefix}record._extra_state")) is not None:
+            self.record.check_columns(record)
         if (lower := state_dict.get(f"{prefix}scaling.lower")) is not None:
             check_same_order(self.data, lower, state_dict[f"{prefix}scaling.span"])
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-    def inference_on_all(self) -> Inference:
-        return self._inference
-
-    @property
-    def train_inputs(self) -> tuple[Tensor]:
-        """The points that have values, as BoTorch expects."""
-        return (self._observed_values()[0],)
-
-    @property
-    def train_targets(self) -> Tensor:
-        """The values alone, in the user's units."""
-        return self._observed_values()[1]
-
-    @property
-    def train_X(self) -> Tensor:
-        """The points as given, `(n, d)`, followed by those of `condition_on_observations`."""
-        return self._tables[0].X
-
-    @property
-    def residual(self) -> float | None:
-        """The iterative solver's largest relative residual so far; `None` for exact solvers."""
-        return getattr(self.predictor().solver, "residual", None)
 
     def _extended(
         self, tables: list[Table], bounds: list[Table], measured: bool
     ) -> tuple[Self, list[Table] | None]:
         self._check_tables([*tables, *bounds])
-        model, trust, device = self.clone().eval(), self.record.structure.trust, self.train_X.device
-        model.bounds = [*self.bounds, *copied(bounds, device)]
-        model._check_solver()
+        model, trust, device = self.clone().eval(), self.record.trust, self.train_X.device
+        known = replace(self.measurements, bounds=self.measurements.bounds + copied(bounds, device))
+        self.method.CONFLICTS.check({Feature.BOUNDS} if bounds else set())
         trusted = [trust.applied(table) for table in tables] if measured and trust else tables
-        if self._fantasies or any(table.batch_shape for table in tables):
-            model._fantasies += trusted
+        if known.fantasies or any(table.batch_shape for table in tables):
+            model.measurements = replace(known, fantasies=known.fantasies + trusted)
             return model, trusted
-        tables = copied(tables, device)
-        values = self._tables[0].followed_by(tables[0])
-        model._set_data([values, *self._tables[1:], *tables[1:]])
+        model.measurements = known.extended(tables := copied(tables, device))
         if self.scaling.logarithmic:
-            check_logarithm(model.data, whole=False)
-        noise, data = model.likelihood, model.inference.data
+            check_positive(model.data)
+        noise, data = model.likelihood, model.preparation(model.data).data
         noisier = noise.admit(repeat_scatter(data, self.scaling.span, noise.size))
         if noise.learned:
             noisier |= noise.admit(near_repeat_scatter(model.prior, data, tables))
@@ -247,40 +205,6 @@ class DerivativeGP(UpdatableModel):
                 order, moved = max(order, len(rows.slots)), moved | rows.moved()
         self._check_order(order, moved)
 
-    def _shared(self) -> list[object]:
-        return [self.data, self._inference, *self._tables, *self._fantasies, *self.bounds]
-
-    def _set_data(self, tables: list[Table]) -> None:
-        self._check_solver()
-        self._tables, self.data = tables, Dataset.from_tables(tables)
-        self._fantasies: list[Table] = []
-        self._set_inference()
-
-    def _set_inference(self) -> None:
-        self._inference = Inference(data := self.data)
-        if self.solver == "iterative":
-            self._inference = Iterated.on(data)
-        elif self.solver == "vecchia" and len(data):
-            self._inference = Vecchia.on(data, self.neighbours, self.distributed)
-
-    def _check_solver(self) -> None:
-        if self.solver == "vecchia" and (self.bounds or self.roles.fidelity is not None):
-            name = "Bounded" if self.bounds else "fidelity_dim"
-            raise ValueError(
-                f'solver="vecchia" cannot take {name}, whose effect reaches past any neighbours; '
-                'expected solver="cholesky".'
-            )
-
-    def _observed_values(self) -> tuple[Tensor, Tensor]:
-        batch, points, values = self.batch_shape, [], []
-        for table in (*self._tables, *self._fantasies):
-            for i in (i for i, operator in enumerate(table.operators) if operator.group == 0):
-                column = table.values[..., i].expand(*batch, -1)
-                seen = ~column.isnan().reshape(batch.numel(), column.shape[-1]).any(0)
-                points.append(table.X.expand(*batch, -1, -1)[..., seen, :])
-                values.append(column[..., seen])
-        return torch.cat(points, -2), torch.cat(values, -1)
-
     def _add_modules(
         self,
         covar_module: Kernel | None,
@@ -290,36 +214,22 @@ class DerivativeGP(UpdatableModel):
         output_warp: str | None,
         normalize: bool | str,
     ) -> None:
-        modelled = logarithm_of(self.data) if output_warp == "log" else self.data
+        modelled = Preparation(Trust(), output_warp == "log")(self.data).data
         if not isinstance(covar_module, Kernel | None):
             raise ValueError(f"covar_module is {covar_module!r}; expected a GPyTorch Kernel.")
-        self.scaling = Scaling(modelled, normalize, output_warp == "log", covar_module)
-        self.discrete = self.roles.module(self.data.points, self.scaling)
-        self.likelihood = Noise(
-            modelled, self.scaling.span, noise == "auto", self._inference.is_wide
-        )
-        self.covar_module = _default_kernel(self.scaling) if covar_module is None else covar_module
+        self.scaling = scaling = Scaling(modelled, normalize, output_warp == "log", covar_module)
+        self.discrete = discrete_for(self.roles, self.data.points, scaling)
+        wide = Feature.WIDE in self.method.features(self.data, self.given_likelihood)
+        self.likelihood = Noise(modelled, scaling.span, noise == "auto", wide)
+        self.covar_module = _default_kernel(scaling) if covar_module is None else covar_module
         self.has_default_kernel = covar_module is None
         with torch.device(self.train_X.device):
             self.mean_module = ConstantMean() if mean_module is None else mean_module
-        self.warp = self._new_warp(warp)
-        self.chooses_output_warp = output_warp == "auto"
-        self._add_structure()
+        self.warp, self.terms = OptionalWarp(warp, scaling), Terms(scaling.span / scaling.width)
+        self.output_warp, self.chooses_output_warp = OutputWarp(scaling.span), output_warp == "auto"
+        self.record = Record(self.columns)
         self.register_buffer("variance_scale", self.train_X.new_ones(()))
         self._check_modules()
-
-    def _add_structure(self) -> None:
-        self.terms = Terms(self.scaling.span / self.scaling.width)
-        self.output_warp, self.record = OutputWarp(self.scaling.span), Record(self.columns)
-
-    def _new_warp(self, choice: str | None) -> OptionalWarp:
-        lower = self.scaling(Rows(self.scaling.lower[None])).X
-        corners = torch.cat([lower, lower + self.scaling.span / self.scaling.width])
-        name = "kumaraswamy" if choice == "kumaraswamy" else "asinh"
-        kind = KumaraswamyWarp if choice == "kumaraswamy" else AsinhWarp
-        automatic = choice == "auto" and self.has_default_kernel and not self._inference.is_wide
-        automatic &= len(self.roles.axes) < self.data.dim
-        return OptionalWarp(kind(corners), name, choice == name, automatic)
 
     @torch.inference_mode(False)
     def _check_modules(self) -> None:
@@ -328,8 +238,11 @@ class DerivativeGP(UpdatableModel):
                 raise ValueError(f"{name} is {module!r}; expected a module with no batch shape.")
             _make_trainable(module)
             module.to(self.train_X)
-        self._check_scaling()
-        self._check_tables(self.bounds)
+        self.method.CONFLICTS.check(features := self.features)
+        if self.warp.enabled:
+            INPUT_WARP.check(features)
+        self.scaling.check_suits(self.covar_module)
+        self._check_tables(self.measurements.bounds)
         with torch.no_grad():
             prior, one = self.prior, Rows(self.scaling.lower[None])
             prior.covariance.diagonal(one), prior.mean(one)  # these refuse the wrong dimension
@@ -339,28 +252,10 @@ class DerivativeGP(UpdatableModel):
                     "observations; expected a lower degree or more data."
                 )
 
-    def _check_scaling(self) -> None:
-        scaling, kernel = self.scaling, self.covar_module
-        if self.warp.enabled and swapped_axes(kernel, self.data.dim):
-            raise ValueError("A warp of each input would undo a SymmetricKernel; use warp=None.")
-        ranges = scaling.lower, scaling.span
-        if scaling.scales_inputs and not all(map(torch.equal, ranges_for(kernel, *ranges), ranges)):
-            raise ValueError(
-                "A SymmetricKernel or an IndexKernel decides how inputs are scaled; expected it as "
-                "the constructor's covar_module."
-            )
-
-    def _details(self) -> dict[str, str]:
-        return {**super()._details(), "solver": self.solver}
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
         if (device := self.variance_scale.device) != self.train_X.device:
-            self._tables = copied(self._tables, device)
-            self._fantasies = copied(self._fantasies, device)
-            self.bounds = copied(self.bounds, device)
-            self.data = self.data.to(device)
-            self._set_inference()
+            self.measurements = self.measurements.to(device)
         return self
 
 
@@ -384,14 +279,6 @@ def _make_trainable(root: Module) -> None:
         for name, buffer in module.named_buffers(recurse=False):
             if buffer.is_inference():
                 setattr(module, name, buffer.clone())
-
-
-def _check_vecchia_options(solver: str, neighbours: Any, distributed: bool) -> None:
-    if solver != "vecchia" and (neighbours is not None or distributed):
-        raise ValueError(f'neighbours and distributed need solver="vecchia", and not {solver!r}.')
-    if neighbours is not None and not (isinstance(neighbours, Integral) and int(neighbours) > 1):
-        raise ValueError(f"neighbours is {neighbours!r}; expected a whole number, 2 or more.")
-    check_distributed(distributed)
 
 
 def _check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:

@@ -18,16 +18,16 @@ from linear_operator.operators import BlockDiagLinearOperator, DenseLinearOperat
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..arrays import ArrayLike
-from ..labels import Names, labels_of
-from ..operators import Operator, as_operators
+from ..arguments.arrays import ArrayLike
+from ..arguments.labels import Names, labels_of
+from ..arguments.outputs import by_output, output_number, values_of
+from ..operators import Operators
+from ..operators.algebra import as_operators
 from .base import DerivativeModel
 from .derivative_gp import DerivativeGP
 from .posterior import JointNormal, Posterior
-from .splitting import by_output, output_number, values_of
 
 T = TypeVar("T")
-Operators = Operator | Iterable[Operator] | None
 
 
 class MultiOutputGP(ModelListGP):

@@ -1,32 +1,28 @@
 """The weighted ensemble of derivative-enhanced Gaussian processes (WDEGP)."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
-from ..arrays import ArrayLike
+from ..arguments.arrays import ArrayLike
+from ..data.groups import label_points
+from ..data.tables import Table
+from ..inference.ensemble import Ensemble, EnsembleProcess
+from ..inference.units import in_user_units
 from ..kernels.radial import squared_distances
-from ..observations import Table
-from ..operators import Operator
+from ..migrations import upgraded_ensemble
+from ..operators import Operators
+from ..prior.features import Feature
 from ..solvers.ranks import check_distributed
-from ..solvers.submodels import Partition
 from .base import DerivativeModel
 from .derivative_gp import DerivativeGP
-from .ensemble import Ensemble
-from .groups import label_points
-from .inference import Grouped
 from .posterior import Posterior
-from .unwarped import Unwarped
-from .updatable import UpdatableModel
+from .state import ModelState
 
 
-def _of_model(name: str) -> Any:
-    return property(lambda self: getattr(self.model, name))
-
-
-class MultiSubmodel(UpdatableModel):
+class MultiSubmodel(DerivativeModel):
     """Predicts Σ wₖ(x) μₖ(x), where submodel k has all the values and its own group's derivatives.
 
     The weights sum to 1, and are 1 or 0 at the data (Han, Zhang, Song and Zhang 2017). The loss
@@ -41,27 +37,7 @@ class MultiSubmodel(UpdatableModel):
             submodels. All of them must then make the same calls, with the same data.
     """
 
-    data = _of_model("data")
-    columns = _of_model("columns")
-    output = _of_model("output")
-    covar_module = _of_model("covar_module")
-    mean_module = _of_model("mean_module")
-    likelihood = _of_model("likelihood")
-    warp = _of_model("warp")
-    terms = _of_model("terms")
-    output_warp = _of_model("output_warp")
-    chooses_output_warp = _of_model("chooses_output_warp")
-    scaling = _of_model("scaling")
-    discrete = _of_model("discrete")
-    roles = _of_model("roles")
-    bounds = _of_model("bounds")
-    _fantasies = _of_model("_fantasies")
-    record = _of_model("record")
-    has_default_kernel = _of_model("has_default_kernel")
-    train_X = _of_model("train_X")
-    variance_scale = _of_model("variance_scale")
-    train_inputs = _of_model("train_inputs")
-    train_targets = _of_model("train_targets")
+    method: Ensemble
 
     def __init__(
         self, model: DerivativeGP, groups: int | Iterable[ArrayLike], *, distributed: bool = False
@@ -69,71 +45,56 @@ class MultiSubmodel(UpdatableModel):
         super().__init__()
         if not isinstance(model, DerivativeGP) or model.batch_shape or not len(model.data):
             raise ValueError("model must be a DerivativeGP that has data, and no batches of it.")
+        model.method.CONFLICTS.check({Feature.ENSEMBLE})
         check_distributed(distributed)
-        self.model = model
         points, given = map(model.scaling.unit_points, (model.data.points, model.train_X))
-        self._partition = Partition(model.data, *label_points(points, given, groups), distributed)
+        self.method, self.model = Ensemble(*label_points(points, given, groups), distributed), model
 
     @classmethod
-    def from_labels(
-        cls, model: DerivativeGP, labels: Tensor, count: int, distributed: bool = False
-    ) -> Self:
+    def of(cls, model: DerivativeGP, labels: Tensor, count: int, distributed: bool = False) -> Self:
         """With the groups that a stored ensemble had: one label for each of the data's points."""
-        ensemble, labels = cls.__new__(cls), labels.to(model.train_X.device)
+        ensemble = cls.__new__(cls)
         DerivativeModel.__init__(ensemble)
-        ensemble.model, ensemble._partition = (
-            model,
-            Partition(model.data, labels, count, distributed),
-        )
+        ensemble.method, ensemble.model = Ensemble(labels, count, distributed), model
         return ensemble.train(model.training)
 
-    @property
-    def partition(self) -> Partition:
-        """Which rows each submodel holds, on the device that the model is on now."""
-        return self.inference_on_all().partition
+    def __getattr__(self, name: str) -> Any:
+        """The data and the hyperparameters are those of `model`."""
+        if name in ("model", "method") or name.startswith("__") or name in self._modules:
+            return super().__getattr__(name)
+        return getattr(self.model, name)
 
-    @property
-    def whole_models(self) -> list[DerivativeModel]:
-        return [self, self.model]
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ModelState.__annotations__ and name != "method" and not name.startswith("_"):
+            setattr(self.model, name, value)
+        else:
+            super().__setattr__(name, value)
 
-    def inference_on_all(self) -> Grouped:
-        made = self._partition
-        labels = made.labels.to(self.data.points.device)
-        return Grouped(self.data, labels, made.count, made.distributed)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgraded_ensemble(state))
 
     def weights(self, X: ArrayLike) -> Tensor:
         """The weight of each of the M submodels at `X`, `(..., n, d)` → `(..., n, M)`."""
         rows = self._rows(X, None)
         with torch.set_grad_enabled(rows.requires_grad and torch.is_grad_enabled()):
-            return self._ensemble().weights(rows.unbatched()).unflatten(0, rows.X.shape[:-1])
+            return rows.from_unbatched(self._ensemble().weights(rows.unbatched()))
 
-    def submodel_posteriors(
-        self, X: ArrayLike, operators: Operator | Iterable[Operator] | None = None
-    ) -> list[Posterior]:
+    def submodel_posteriors(self, X: ArrayLike, operators: Operators = None) -> list[Posterior]:
         """Each submodel's own posterior; the arguments are those of `posterior`."""
-        rows, ensemble = self._rows(X, operators), self._ensemble()
-        noise = rows.X.new_zeros(1, 1)
-        members = [ensemble.member(k) for k in range(self._partition.count)]
-        return [Posterior(m if m.prior.is_linear else Unwarped(m), rows, noise) for m in members]
+        rows, members = (
+            self._rows(X, operators),
+            map(self._ensemble().member, range(self.method.count)),
+        )
+        return [Posterior(in_user_units(each), rows, rows.X.new_zeros(1, 1)) for each in members]
 
     def _extended(
         self, tables: list[Table], bounds: list[Table], measured: bool
     ) -> tuple[Self, list[Table] | None]:
         model, update = self.model._extended(tables, bounds, measured)
-        made, new, old = self._partition, model.data.points, self.data.points
+        method, new, old = self.method, model.data.points, self.data.points
         distances = squared_distances(*map(self.scaling.unit_points, (new, old)))
-        labels = made.labels.to(old.device)[distances.argmin(-1)]
-        return self.from_labels(model, labels, made.count, made.distributed), update
+        labels = method.labels.to(old.device)[distances.argmin(-1)]
+        return self.of(model, labels, method.count, method.distributed), update
 
-    def _ensemble(self) -> Ensemble:
-        ensemble = self.predictor().root
-        assert isinstance(ensemble, Ensemble)
-        return ensemble
-
-    def _shared(self) -> list[object]:
-        return [self._partition, *self.model._shared()]
-
-    def _details(self) -> dict[str, str]:
-        sizes = self._partition.labels.bincount(minlength=self._partition.count)
-        groups = f"{len(sizes)}, of {sizes.min()} to {sizes.max()} points"
-        return {**super()._details(), "groups": groups}
+    def _ensemble(self) -> EnsembleProcess:
+        return cast(EnsembleProcess, self._cached().solved)

@@ -10,13 +10,14 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from linear_operator.operators import DenseLinearOperator, DiagLinearOperator, LinearOperator
 from torch import Tensor
 
-from ..arrays import is_transformed
-from ..rows import Rows
+from ..arguments.arrays import is_transformed
+from ..inference.process import Process
+from ..operators.rows import Rows
 from ..solvers.cholesky import factorise
-from .predictors import Predictor
-from .smoothing import smoothed
+from ..solvers.memory import require_memory
 
 T = TypeVar("T")
+COPIES = 5  # of a joint covariance, while it is put together and factorised
 JITTER = 1e-15  # relative to the prior variance, and so to the covariance's rounding error
 
 
@@ -68,33 +69,41 @@ class Posterior(GPyTorchPosterior):
     no joint covariance.
     """
 
-    def __init__(self, predictor: Predictor, rows: Rows, noise: Tensor) -> None:
-        self._predictor, self._rows, self.noise = predictor, rows, noise
-        self._batch = torch.broadcast_shapes(predictor.batch_shape, rows.batch_shape)
+    def __init__(self, process: Process, rows: Rows, noise: Tensor) -> None:
+        self._process, self._rows, self.noise = process, rows, noise
+        self._batch = torch.broadcast_shapes(process.batch_shape, rows.batch_shape)
         self._is_mt, self._device, self._dtype = rows.width > 1, rows.X.device, rows.X.dtype
         self._tracked = torch.is_grad_enabled() and (
-            any(thing.requires_grad for thing in (predictor, rows, noise)) or is_transformed(rows.X)
+            any(thing.requires_grad for thing in (process, rows, noise)) or is_transformed(rows.X)
         )
 
     @_lazy
     def mean(self) -> Tensor:  # type: ignore[override]
-        predictor, rows = self._predictor, self._rows
-        table = smoothed(predictor, rows, self._table(variance=False))
-        return predictor.unit * table + predictor.offset * rows.value_part()
+        process, rows, plain = self._process, self._rows, self._table(variance=False)
+        X, values_only = rows.X, rows.terms is rows and not rows.slots and rows.width == 1
+        few = 0 < X.shape[:-1].numel() <= process.piece_rows(Rows(X.flatten(0, -2)))
+        if not (values_only and few) or is_transformed(X):
+            return plain
+        if (steady := process.steady_values(X.detach())) is None:
+            return plain
+        line, low, high = steady[..., None]
+        # Derivatives stay the plain mean's, which a straight line would lose.
+        return plain + (line - plain).detach().where((low <= plain) & (plain <= high), 0)
 
     @_lazy
     def variance(self) -> Tensor:  # type: ignore[override]
-        return self._predictor.unit**2 * self._table(variance=True) + self.noise
+        return self._table(variance=True) + self.noise
 
     @_lazy
     def distribution(self) -> MultivariateNormal:  # type: ignore[override]
-        predictor, rows = self._predictor, self._rows
-        factors = predictor.explained(rows)
-        matrix = predictor.covariance(rows, rows, factors, factors)
-        matrix = predictor.unit**2 * (matrix + matrix.mT) / 2
+        process, rows = self._process, self._rows
+        entries = COPIES * self._batch.numel() * rows.size**2
+        require_memory(entries, rows, "variances alone, draw_matheron_paths, smaller batches")
+        matrix = process.covariance(rows, rows)
+        matrix = (matrix + matrix.mT) / 2
         noise = rows.flatten(self.noise)
         matrix = matrix + noise.diag_embed()
-        prior = predictor.unit**2 * predictor.kernel.diagonal(rows).detach()
+        prior = process.kernel.diagonal(rows).detach()
         # Without this, GPyTorch would add an absolute jitter, which swamps small variances.
         jitter = factorise(matrix, torch.zeros_like(noise), prior, JITTER)[1] * prior
         matrix = matrix + jitter.clamp_min(torch.finfo(self._dtype).tiny).diag_embed()
@@ -108,26 +117,24 @@ class Posterior(GPyTorchPosterior):
         z = torch.special.ndtri(torch.as_tensor(value, device=self._device).double()).squeeze()
         reach = z.view(*z.shape, *[1] * self.mean.ndim) * self.variance.sqrt()
         with torch.set_grad_enabled(self._tracked):
-            return self._predictor.quantile(self._rows, self.mean, reach)
+            return self._process.quantile(self._rows, self.mean, reach)
 
     def _table(self, variance: bool) -> Tensor:
-        """The predictor's mean, or its variance."""
-        predictor = self._predictor
-        if predictor.root.factorises_per_point and not self._tracked:
+        """The process's mean, or its variance."""
+        process = self._process
+        if process.factorises_per_point and not self._tracked:
             flat = self._both[int(variance)]
         else:
-            flat = predictor.in_pieces(
-                predictor.variance if variance else predictor.mean, self._rows
-            )
+            flat = process.in_pieces(process.variance if variance else process.mean, self._rows)
         return self._rows.unflatten(flat).expand(*self._batch, *self._rows.shape)
 
     @cached_property
     def _both(self) -> Tensor:
         def moments(rows: Rows) -> Tensor:
-            found = self._predictor.mean(rows), self._predictor.variance(rows)
+            found = self._process.mean(rows), self._process.variance(rows)
             return torch.stack(torch.broadcast_tensors(*found))
 
-        return self._predictor.in_pieces(moments, self._rows)
+        return self._process.in_pieces(moments, self._rows)
 
 
 def noise_table(variances: Tensor, rows: Rows) -> Tensor:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays import ArrayLike, as_tensor
+from ..arguments.arrays import ArrayLike, as_tensor
 from .history import History
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import Bounds
 
-from ..arrays import ArrayLike
+from ..arguments.arrays import ArrayLike
 from .arguments import as_array
 from .history import History
 

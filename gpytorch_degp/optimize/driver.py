@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import OptimizeWarning
 
-from ..arrays import ArrayLike
-from ..fitting.process import progress_bar
+from ..arguments.arrays import ArrayLike
+from ..fitting.progress import progress_bar
 from .arguments import as_array
 from .constraints import constraints_of, evaluated
 from .optimizer import Optimizer

@@ -28,6 +28,15 @@ class Step(NamedTuple):
 
 
 @dataclass
+class Pending:
+    """A point that was asked for. If it is a step of the descent, it has that `centre`."""
+
+    point: list[float]
+    centre: int | None = None
+    gain: float = 0.0
+
+
+@dataclass
 class Descent:
     """One local search. Points are numbers in the history, which has scaled coordinates.
 

@@ -1,36 +1,25 @@
 """The search as `ask` and `tell`."""
 
 import os
-from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays import ArrayLike
+from ..arguments.arrays import ArrayLike
 from ..models import MultiOutputGP
 from .arguments import as_array, evaluations_of
-from .box import Box, box_of
+from .box import box_of
 from .exploring import FIRST_DESIGN, furthest, global_model, is_beside, most_promising, thinned
-from .files import read_state, write_state
+from .files import read_optimizer, write_optimizer
 from .history import History
-from .local import FIRST_RADIUS, Descent, Step, is_promising
+from .local import FIRST_RADIUS, Descent, Pending, Step, is_promising
 from .result import Result, result_of
-from .taylor import Settings
 
 # Of the spread of the better half of the values. With less to gain, a descent knows its depth.
 SETTLED = 1e-3
 EXPLORING_LEAD = 2.0  # over a step's gain, since further steps would follow that one
 MATCHING = 1e-3  # of the range; a pending point that was rounded for a simulator is still that one
-
-
-@dataclass
-class _Pending:
-    """A point that was asked for. If it is a step of the descent, it has that `centre`."""
-
-    point: list[float]
-    centre: int | None = None
-    gain: float = 0.0
 
 
 class Optimizer:
@@ -69,7 +58,7 @@ class Optimizer:
         self._equalities = np.ravel(equalities).astype(int).tolist()
         self._budget, self._seed = max_evaluations and int(max_evaluations), int(seed)
         self.history = History.empty(self._box.ranges)
-        self._pending: list[_Pending] = []
+        self._pending: list[Pending] = []
         self._descent: Descent | None = None
         self._finished = False  # whether the descent has converged
         self._ended: list[int] = []  # the points at which descents have ended
@@ -138,25 +127,16 @@ class Optimizer:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the whole state, pending points included, to a file that holds no code."""
-        parts: dict[str, Any] = {"_box": asdict(self._box), "history": asdict(self.history)}
-        del parts["history"]["width"]  # the box has it
-        parts |= {"_descent": self._descent and asdict(self._descent)}
-        write_state(vars(self) | parts | {"_pending": list(map(asdict, self._pending))}, path)
+        write_optimizer(self, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> Self:
         """The optimizer that was saved. It proposes what that one would have."""
-        state, optimizer = read_state(path), cls.__new__(cls)
-        vars(optimizer).update(state)
-        optimizer._box = box = Box(**state["_box"])
-        optimizer.history = History(**state["history"], width=box.ranges)
-        optimizer._pending = [_Pending(**each) for each in state["_pending"]]
-        if descent := state["_descent"]:
-            settings = [Settings(**each) for each in descent.pop("settings")]
-            optimizer._descent = Descent(**descent, settings=settings)
+        optimizer = cls.__new__(cls)
+        vars(optimizer).update(read_optimizer(path))
         return optimizer
 
-    def _answered(self, x: NDArray) -> _Pending | None:
+    def _answered(self, x: NDArray) -> Pending | None:
         gaps = (np.abs(self.pending - x) / self._box.width).max(-1)
         return self._pending.pop(int(gaps.argmin())) if (gaps < MATCHING).any() else None
 
@@ -170,24 +150,24 @@ class Optimizer:
 
     def _start_at(self, history: History, centre: int) -> None:
         self._descent, self._finished = Descent.starting(history, centre), False
-        self._pending = [_Pending(each.point) for each in self._pending]
+        self._pending = [Pending(each.point) for each in self._pending]
 
-    def _proposal(self) -> _Pending | None:
+    def _proposal(self) -> Pending | None:
         box, history = self._box, self._box.scaled(self.history)
         taken = np.vstack([self.history.X, self.pending])
         if self._x0 and not (taken == self._x0).all(-1).any():
-            return _Pending(self._x0)
+            return Pending(self._x0)
         if not len(taken):
-            return _Pending(box.middle.tolist())
+            return Pending(box.middle.tolist())
         rng, taken = np.random.default_rng([self._seed, len(taken)]), box.unit(taken)
         step = self._step(history, taken)
         if self._explores and self._has_turn_to_explore(history, step):
             point, promise = self._explored(history, taken, rng)
             if step is None or promise > EXPLORING_LEAD * step.gain:
-                return _Pending(box.point(point).tolist())
+                return Pending(box.point(point).tolist())
         if step and self._descent:
-            return _Pending(box.point(step.point).tolist(), self._descent.centre, step.gain)
-        return None if self._finished else _Pending(box.point(self._probe(taken, rng)).tolist())
+            return Pending(box.point(step.point).tolist(), self._descent.centre, step.gain)
+        return None if self._finished else Pending(box.point(self._probe(taken, rng)).tolist())
 
     def _step(self, history: History, taken: NDArray) -> Step | None:
         """The descent's next step, unless it has converged or is waiting for its last."""

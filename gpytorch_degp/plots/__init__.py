@@ -15,11 +15,11 @@ from matplotlib.ticker import LogLocator
 from numpy import geomspace
 from torch import Tensor
 
-from ..arrays import ArrayLike
+from ..arguments.arrays import ArrayLike
+from ..data.observations import observe
 from ..models import MultiSubmodel
 from ..models.base import DerivativeModel
 from ..models.posterior import Posterior
-from ..observations import observe
 from ..operators import Operator, Partial
 from ..validation import Z_95, leave_one_out
 from .marks import draw_design, draw_groups, draw_slopes

@@ -9,7 +9,7 @@ from matplotlib.patheffects import withStroke
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ..dataset import NO_RAY
+from ..data.dataset import NO_RAY
 from ..models import MultiSubmodel
 from .style import arrays
 from .view import View
@@ -62,7 +62,7 @@ def draw_groups(
 ) -> None:
     """On a line: the points in view, in their groups' colours."""
     points = view.data.points[view.visible]
-    colours = [f"C{k}" for k in model.partition.labels[view.visible].tolist()]
+    colours = [f"C{k}" for k in model.method.labels.to(view.visible.device)[view.visible].tolist()]
     along, heights = arrays(points[:, view.axes], height(points))
     ax.scatter(along, heights, c=colours, edgecolors="k", zorder=3)
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arrays import ArrayLike
+from ..arguments.arrays import ArrayLike
+from ..data.columns import column_number
 from ..models.base import DerivativeModel
-from ..models.columns import column_number
 from ..operators import SUMS, Operator, Partial
-from ..rows import Rows
+from ..operators.rows import Rows
 from .style import scale_for
 
 Bounds = tuple[float, float]
@@ -126,11 +126,11 @@ class View:
 @torch.no_grad()
 def output_scale(model: DerivativeModel, operator: Operator) -> str:
     """ "log" for the values, if the model works on their logarithm or on something close to it."""
-    if operator.group != 0 or (prior := model.prior).is_linear:
+    if operator.group != 0 or (prior := model.prior).output.is_linear:
         return "linear"
-    data = model.inference.data
-    latent = prior.latent(data)[0][data.orders == 0]
-    return "log" if prior.scaling.logarithmic else scale_for(prior.restored(latent), latent)
+    data = model.prepared()[0].data
+    latent = prior.output.forward(data)[0][data.orders == 0]
+    return "log" if prior.scaling.logarithmic else scale_for(prior.output.inverse(latent), latent)
 
 
 def label_of(operator: Operator, model: DerivativeModel) -> str:

@@ -5,9 +5,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..dataset import Dataset
-from ..rows import piece_size
-from .cholesky import NUGGET, factorise, gaussian_terms, unwhiten, whiten
+from ..data.dataset import Dataset
+from ..operators.rows import piece_size
+from .cholesky import NUGGET, factorise, gaussian_terms, solve_with, whiten
 from .memory import require_memory
 from .solver import HeldOut, System
 from .span import Reduced, is_reducible
@@ -37,7 +37,7 @@ class Batch:
     def solve(self, B: Tensor) -> Tensor:
         """BK⁻¹ for B `(b, c, R)`; differentiable in B."""
         B = B * self.real[:, None]
-        return unwhiten(whiten(B, self._factor), self._factor)
+        return solve_with(B, self._factor)
 
     def held_out(self, residual: Tensor, folds: Tensor) -> HeldOut:
         """As `Solver.held_out`, within each system. Everything is `(b, R)`."""

@@ -67,8 +67,13 @@ def whiten(B: Tensor, L: Tensor) -> Tensor:
 
 
 def unwhiten(B: Tensor, L: Tensor) -> Tensor:
-    """BL⁻¹, so that `unwhiten(whiten(B, L), L)` is BK⁻¹."""
+    """BL⁻¹."""
     return solve_triangular(L.mT, B.mT, upper=True).mT
+
+
+def solve_with(B: Tensor, L: Tensor) -> Tensor:
+    """BK⁻¹, for K = LLᵀ."""
+    return unwhiten(whiten(B, L), L)
 
 
 def log_determinant(L: Tensor) -> Tensor:

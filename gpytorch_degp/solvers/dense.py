@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from ..rows import Rows
+from ..operators.rows import Rows
 from .blocked import factorise_, invert_
 from .cholesky import (
     INDEFINITE,
@@ -22,6 +22,7 @@ from .cholesky import (
     log_determinant,
     padding,
     slope_in_place,
+    solve_with,
     unwhiten,
     whiten,
 )
@@ -40,6 +41,8 @@ Graphs = dict[int, GradientEdge]
 class Dense(Solver):
     """O(N³) time, and one N×N matrix of memory."""
 
+    keeps_factor = True
+
     def __init__(self, system: System) -> None:
         super().__init__(system)
         require_memory(
@@ -53,12 +56,12 @@ class Dense(Solver):
                 system, torch.is_grad_enabled(), system.noise, B, *system.parameters
             )
             return Evidence(logdet, gram, len(data))
-        K = torch.cat([system.covariance.cross(rows, data.blocks) for rows in data.blocks], -2)
+        K = system.covariance.among(data.blocks)
         prior, B = K.diagonal(dim1=-2, dim2=-1).clone(), B.expand(*K.shape[:-2], -1, -1)
         return Evidence(*gaussian_terms(K, system.noise, prior, B), len(data))
 
     def solve(self, B: Tensor) -> Tensor:
-        return unwhiten(whiten(B, self._factor), self._factor)
+        return solve_with(B, self._factor)
 
     def explained(self, B: Tensor) -> Factors:
         white = whiten(B, self._factor)

@@ -7,7 +7,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..dataset import Dataset
 from .cholesky import NUGGET, factorise, padding, whiten
 from .memory import require_memory
 from .products import Linear, multiplier, symmetric
@@ -28,16 +27,20 @@ class ConvergenceWarning(UserWarning):
     """Conjugate gradients stopped before the residual reached its tolerance."""
 
 
-class Iterative(Solver):
+class ConjugateGradients(Solver):
     """O(n²d) time per iteration for first derivatives, and O(n² + N × rank) memory.
 
     Attributes:
         residual: The largest relative residual of any solve so far, with K scaled to unit diagonal.
     """
 
+    residual: float
+
     def __init__(self, system: System) -> None:
         super().__init__(system)
-        require_iterative_memory(system.data)
+        data = system.data
+        pairs = 3 * len(data.points) ** 2 * (data.max_order == 1)  # the tables of the products
+        require_memory(pairs + RANK * len(data), data, 'solver="vecchia"')
         self.residual = 0.0
         self._prior = system.covariance.variances(system.data.blocks)
         nugget = max(NUGGET, NUGGET_PER_POINT * len(system.data.points))
@@ -124,12 +127,6 @@ class Iterative(Solver):
             left = (left - new.square().sum(0)).clamp_min(0)
             unused[pivots] = 0
         return _LowRankInverse(F, floor + left.mean())
-
-
-def require_iterative_memory(data: Dataset) -> None:
-    """For three tables over the pairs of points, and the preconditioner."""
-    pairs = 3 * len(data.points) ** 2 * (data.max_order == 1)
-    require_memory(pairs + RANK * len(data), data, 'solver="vecchia"')
 
 
 class _LowRankInverse:

@@ -5,7 +5,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from ..dataset import Dataset
+from ..data.dataset import Dataset
+from ..operators.rows import Rows
 
 SMALL = 2**25  # numbers; any machine holds these, and asking takes longer than a small solve
 CGROUP = Path("/sys/fs/cgroup")
@@ -17,11 +18,12 @@ CGROUP_FILES = [
 ]
 
 
-def require_memory(entries: float, data: Dataset, advice: str) -> None:
-    """Refuse at once if `entries` float64 numbers do not fit in the device's free memory."""
-    if entries >= SMALL and 8 * entries > (free := free_bytes(data.points.device)):
+def require_memory(entries: float, rows: Dataset | Rows, advice: str) -> None:
+    """Refuse at once if `entries` float64 numbers do not fit in the free memory beside `rows`."""
+    count, points = (len(rows), rows.points) if isinstance(rows, Dataset) else (rows.size, rows.X)
+    if entries >= SMALL and 8 * entries > (free := free_bytes(points.device)):
         raise MemoryError(
-            f"{len(data):,} rows need about {8 * entries / 2**30:,.1f} GiB of memory, and "
+            f"{count:,} rows need about {8 * entries / 2**30:,.1f} GiB of memory, and "
             f"{free / 2**30:,.1f} GiB is free. Use {advice}, or fewer points."
         )
 

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from ..kernels.covariance import Covariance
-from ..rows import Rows, piece_size
+from ..operators.rows import Rows, piece_size
 
 STEPS = 64  # along each input, enough to follow a warp
 

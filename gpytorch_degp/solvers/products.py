@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.radial import profile_derivatives, squared_distances
-from ..rows import Rows, Slot, piece_size
+from ..operators.rows import Rows, Slot, piece_size
 from .dense import upper_tiles
 from .solver import System
 

@@ -1,6 +1,5 @@
 """The interface that every solver implements. Vectors lie along the last dimension."""
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..dataset import Dataset, pad_by
+from ..data.dataset import Dataset, pad_by
 from ..kernels.covariance import Covariance
-from ..rows import piece_size
-from .cholesky import gram_factor, unwhiten, whiten
+from ..operators.rows import piece_size
+from .cholesky import gram_factor, solve_with, whiten
 
 Factors = list[tuple[Tensor, Tensor]]
 """Pairs (left, right), each `(..., m, r)`, that stand for the matrix Σ left·rightᵀ."""
@@ -42,11 +41,12 @@ class Evidence(NamedTuple):
             coefficients = gram[..., 0, 1:] / gram.diagonal(dim1=-2, dim2=-1)[..., 1:]
         else:
             factor = gram_factor(gram[..., 1:, 1:])
-            coefficients = unwhiten(whiten(gram[..., :1, 1:], factor), factor)[..., 0, :]
+            coefficients = solve_with(gram[..., :1, 1:], factor)[..., 0, :]
         return gram[..., 0, 0] - (coefficients * gram[..., 0, 1:]).sum(-1), coefficients
 
-    def negative_log_likelihood(self) -> Tensor:
-        return (self.logdet + self.least_squares()[0] + self.count * math.log(2 * math.pi)) / 2
+    def loss(self, misfit: Tensor, variance: Tensor) -> Tensor:
+        """Minus the log likelihood, less its constant, for rᵀK⁻¹r and with K times `variance`."""
+        return (self.logdet + self.count * variance.log() + misfit / variance) / 2
 
 
 class HeldOut(NamedTuple):
@@ -59,6 +59,9 @@ class HeldOut(NamedTuple):
 
 class Solver(ABC):
     """Solves with one `System`. It factorises on first use."""
+
+    keeps_factor = False  # if so, new rows can extend the factor for less than a new one costs
+    residual: float | None = None  # the largest relative one so far, if it iterates
 
     def __init__(self, system: System) -> None:
         self.system = system

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..dataset import Dataset
+from ..data.dataset import Dataset
 from ..kernels.covariance import RadialForm
 from ..kernels.radial import Radial, profile_derivatives, squared_distances
-from ..operators import Partial, gradient
-from ..rows import Rows, Slot, rows_for
+from ..operators import Partial
+from ..operators.algebra import gradient
+from ..operators.rows import Rows, Slot, rows_for
 from .cholesky import (
     NUGGET,
     cholesky,
@@ -19,7 +20,7 @@ from .cholesky import (
     gaussian_terms,
     gram_factor,
     log_determinant,
-    unwhiten,
+    solve_with,
     whiten,
 )
 from .dense import Dense
@@ -71,8 +72,8 @@ class Reduced(NamedTuple):
     def solve(self, B: Tensor, L: Tensor) -> Tensor:
         """BK⁻¹, given the factor L of `inside`."""
         (inside, outside), basis = self.split(B), self.basis[..., None, :, :]
-        inside = unwhiten(whiten(inside, L), L).unflatten(-1, (basis.shape[-1], -1))
-        flat = unwhiten(whiten(outside.flatten(-3, -2), self.outside), self.outside)
+        inside = solve_with(inside, L).unflatten(-1, (basis.shape[-1], -1))
+        flat = solve_with(outside.flatten(-3, -2), self.outside)
         outside = flat.reshape(outside.shape).mT
         # Rounding leaves a trace of the span in `outside`, which the solve has magnified.
         slopes = outside + (inside[..., 1:] - outside @ basis) @ basis.mT

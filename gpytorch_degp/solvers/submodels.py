@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..dataset import Dataset, pad_by
-from ..rows import Rows
+from ..data.dataset import Dataset, pad_by
+from ..operators.rows import Rows
 from .cholesky import (
     NUGGET,
     cholesky,
@@ -15,6 +15,7 @@ from .cholesky import (
     gaussian_terms,
     log_determinant,
     padding,
+    solve_with,
     unwhiten,
     whiten,
 )
@@ -157,7 +158,7 @@ class Submodels(Solver):
         partition = self.partition
         white = whiten(B[:, partition.values], L)
         rest = (partition.gather(B) - white @ coupling.mT) * w[:, partition.groups].mT[..., None]
-        by_group = unwhiten(whiten(rest, S), S)
+        by_group = solve_with(rest, S)
         white = (w * self._owned).sum(-1, keepdim=True) * white
         white = white - by_group.transpose(0, 1).flatten(1) @ coupling.flatten(0, 1)
         return partition.scatter(unwhiten(white, L), by_group)

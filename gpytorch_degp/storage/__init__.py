@@ -1,6 +1,7 @@
-"""Models in files and pickles."""
+"""Models in files, pickles and exported graphs."""
 
+from .exporting import export
 from .files import load, save
 from .pickling import unpickled
 
-__all__ = ["load", "save", "unpickled"]
+__all__ = ["export", "load", "save", "unpickled"]

@@ -1,23 +1,34 @@
 """A whole model as tensors and plain data, in a form that says nothing of the package's layout."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import gpytorch
 import torch
 from torch import Tensor
 
-from ..labels import Names
+from ..arguments.labels import Names
+from ..data.columns import Roles
+from ..data.measurements import Measurements
+from ..data.tables import Table
+from ..inference.methods import method_named
+from ..migrations import RENAMED
 from ..models import DerivativeGP, MultiSubmodel
-from ..models.columns import Roles
-from ..observations import Table
 from ..operators import SUMS, Directional, Operator, Partial, Sum, Term
+from .priors import priors_of, register
 from .recipes import recipe_of
 
-FORMAT, VERSION = "gpytorch_degp", 3
+FORMAT, VERSION = "gpytorch_degp", 4
 MODULES = "covar_module", "mean_module"
 
 Contents = dict[str, Any]
+_BEFORE_FORMAT_4: Contents = {  # what earlier formats may lack
+    "bounds": [],
+    "roles": {},
+    "neighbours": None,
+    "output": None,
+    "priors": [],
+}
 
 
 def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
@@ -36,14 +47,14 @@ def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
         tensors = {name: on_cpu(getattr(given, name)) for name in ("X", "values", "variances")}
         return tensors | {"operators": list(map(operator, given.operators))}
 
-    scaling, warp = model.scaling, model.warp
+    scaling, warp, known = model.scaling, model.warp, model.measurements
     automatic_output = "auto" if model.chooses_output_warp else None
     return {
         "format": FORMAT,
         "version": VERSION,
-        "tables": list(map(table, model._tables)),
-        "fantasies": list(map(table, model._fantasies)),
-        "bounds": list(map(table, model.bounds)),
+        "tables": list(map(table, known.tables)),
+        "fantasies": list(map(table, known.fantasies)),
+        "bounds": list(map(table, known.bounds)),
         "roles": {
             "categorical": model.roles.categorical,
             "fidelity": model.roles.fidelity,
@@ -51,8 +62,8 @@ def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
         },
         "columns": plain_labels(model.columns),
         "output": None if model.output is None else _plain_label(model.output),
-        "solver": model.solver,
-        "neighbours": model.neighbours,
+        "solver": model.method.NAME,
+        "neighbours": getattr(model.method, "neighbours", None),
         "options": {
             "noise": "auto" if model.likelihood.learned else "exact",
             "warp": warp.name,
@@ -61,6 +72,7 @@ def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
         },
         "covar_module": recipe_of(model.covar_module, own),
         "mean_module": recipe_of(model.mean_module, own),
+        "priors": priors_of(model.named_modules())[0],
         "default_kernel": model.has_default_kernel,
         "automatic_warp": warp.automatic,
         "noise_follows_kernel": model.likelihood.follows_kernel,
@@ -82,43 +94,52 @@ def check_version(contents: Contents, source: str, newest: int = VERSION) -> Non
 def model_from(
     contents: Contents, covar_module: Any, mean_module: Any, distributed: bool = False
 ) -> DerivativeGP:
-    """The inverse of `contents_of`, on the CPU, with these modules and without any other priors."""
-    options = contents["options"]
+    """The inverse of `contents_of`, on the CPU, with these modules."""
+    contents = _BEFORE_FORMAT_4 | contents
+    options, kinds = contents["options"], ("tables", "bounds", "fantasies")
     if options["warp"] == "asinh":  # every model has one, and the state says whether it is on
         options = options | {"warp": None}
-    model = DerivativeGP.from_tables(
-        [_table(**table) for table in contents["tables"]],
-        [_table(**table) for table in contents.get("bounds", [])],  # format 1 has none, nor roles
+    model = DerivativeGP.of(
+        Measurements.of(*([_table(**table) for table in contents[kind]] for kind in kinds)),
         contents["columns"],
-        Roles(**contents.get("roles", {})),
-        contents["solver"],
-        contents.get("neighbours"),  # new in format 3, as is the output's name
-        distributed,
+        Roles(**contents["roles"]),
+        method_named(
+            contents["solver"], neighbours=contents["neighbours"], distributed=distributed
+        ),
         covar_module=covar_module,
         mean_module=mean_module,
         **options,
     )
-    model._fantasies = [_table(**table) for table in contents["fantasies"]]
-    model.output = contents.get("output")
-    model.has_default_kernel = contents["default_kernel"]
+    model.output, model.has_default_kernel = contents["output"], contents["default_kernel"]
     model.warp.automatic = contents["automatic_warp"]
     model.likelihood.follows_kernel = contents["noise_follows_kernel"]
-    modules, wanted = ("covar_module.", "mean_module."), model.state_dict().keys()
-    state = contents["state"].items()
-    model.load_state_dict({k: v for k, v in state if k in wanted or k.startswith(modules)})
+    register(model, contents["priors"], {})
+    found = model.load_state_dict(contents["state"], strict=False)
+    # Priors that were code leave their tensors behind.
+    priors = tuple(f"{each['module']}.{each['name']}." for each in contents["priors"])
+    extra = [k for k in found.unexpected_keys if k.startswith(MODULES) and not k.startswith(priors)]
+    if found.missing_keys or extra:
+        raise RuntimeError(f"These are in only one of them: {[*found.missing_keys, *extra]}.")
+    frozen = {RENAMED.get(name, name) for name in contents["frozen"]}
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name not in contents["frozen"])
+        parameter.requires_grad_(name not in frozen)
     return model.train(contents["training"])
 
 
-def prior_owners(model: DerivativeGP) -> list[gpytorch.Module]:
-    """The modules on which a user may register priors that no recipe holds."""
-    return [model, model.likelihood]
+def groups_of(ensemble: MultiSubmodel) -> Contents:
+    """The group of each distinct point, in sorted order, their number, and its own priors."""
+    priors, method = priors_of([("", ensemble)])[0], ensemble.method
+    return {"labels": method.labels.cpu(), "count": method.count, "priors": priors}
 
 
-def groups_of(ensemble: MultiSubmodel) -> dict[str, Any]:
-    """The group of each distinct point, in sorted order, and the number of groups."""
-    return {"labels": ensemble.partition.labels.cpu(), "count": ensemble.partition.count}
+def ensemble_from(
+    model: DerivativeGP, priors: Sequence[Contents] = (), **groups: Any
+) -> MultiSubmodel:
+    """The inverse of `groups_of`."""
+    register(ensemble := MultiSubmodel.of(model, **groups), priors, {})
+    for _, _, prior, *_ in ensemble.named_priors():
+        prior.to(model.train_X.device)
+    return ensemble
 
 
 def _table(X: Tensor, values: Tensor, variances: Tensor, operators: list[dict[str, list]]) -> Table:

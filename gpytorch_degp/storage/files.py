@@ -7,37 +7,55 @@ import shutil
 import tempfile
 import warnings
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
+from torch.nn import Module
 
 from ..models import DerivativeGP, MultiOutputGP, MultiSubmodel
-from ..models.multi_output import check_model
+from ..models.multi_output import check_model, outputs_of
 from .contents import (
     FORMAT,
+    MODULES,
     VERSION,
     Contents,
     check_version,
     contents_of,
+    ensemble_from,
     groups_of,
     model_from,
     plain_labels,
-    prior_owners,
 )
+from .priors import priors_of
 from .recipes import built, own_parts
 
 Model = DerivativeGP | MultiSubmodel | MultiOutputGP
+# Format 3 may hold these, where they were a kernel's arguments.
+NUMPY_NUMBERS: list[Any] = [
+    np.float64().__reduce__()[0],
+    np.dtype,
+    *(type(np.dtype(c)) for c in "dflqi"),
+]
 
 
 def save(model: Model, path: str | os.PathLike) -> None:
     """Write the model's data, options and fit to one file, of tensors and plain data only.
 
-    The file is written beside `path` and then renamed, so a failure never harms an earlier one.
+    The file is written beside `path`, opened again, and only then renamed. So a model that would
+    not load is refused, and a failure never harms an earlier file.
     Of a kernel, mean or feature map of your own, it holds the parameters but not the code.
     """
     check_model(model)
-    write(saved_form(model), path)
+
+    def reopen(found: Contents) -> None:
+        for each, contents in zip(outputs_of(model), found.get("models", [found]), strict=True):
+            own = {k: copy.deepcopy(getattr(each, k)) for k in MODULES if own_parts(contents[k], k)}
+            _model(contents, None, **dict.fromkeys(MODULES) | own)
+
+    write(saved_form(model), path, reopen)
 
 
 def saved_form(model: Model) -> Contents:
@@ -48,16 +66,21 @@ def saved_form(model: Model) -> Contents:
     return contents | {"models": [_contents(each) for each in model]}
 
 
-def write(contents: Contents, path: str | os.PathLike) -> None:
-    """Beside `path`, and then renamed."""
+def write(contents: Contents, path: str | os.PathLike, reopen: Callable[[Any], object]) -> None:
+    """Beside `path`, and renamed once `reopen` has taken what was read back."""
     target = Path(path).resolve()
     if not target.parent.is_dir():  # or else the error would name the draft
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:
         with (draft := Path(folder, "model")).open("wb") as file:
-            torch.save(contents, file)
+            torch.save(_plain(contents), file)
             file.flush()
             os.fsync(file.fileno())
+        try:
+            reopen(read(draft, trusted=False))
+        except Exception as error:
+            message = f"Nothing was written to {path}, since the file would not load. {error}"
+            raise ValueError(message) from error
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)
@@ -84,10 +107,12 @@ def load(
     """
     found = read(Path(path), trusted)
     if isinstance(found, Model):
-        return found
+        return found.cpu()
     if not isinstance(found, dict) or found.get("format") != FORMAT:
         is_state = isinstance(found, dict) and any("variance_scale" in str(key) for key in found)
-        advice = " It is a state_dict: build the model, and use load_state_dict." * is_state
+        advice = (
+            " It is a state_dict: build the model, and use load_state_dict." if is_state else ""
+        )
         raise ValueError(f"{path} is not a model that save wrote.{advice}")
     check_version(found, str(path))
     return restored(found, covar_module, mean_module, feature_map)
@@ -109,12 +134,25 @@ def restored(
 
 
 def _contents(model: DerivativeGP | MultiSubmodel) -> Contents:
-    full = model.model if isinstance(model, MultiSubmodel) else model
-    if priors := [name for owner in prior_owners(full) for name in owner._priors]:
+    own: list[Any] = []
+    contents = contents_of(cast(DerivativeGP, model.full), own)
+    theirs = {module for part in own if isinstance(part, Module) for module in part.modules()}
+    code = priors_of(each for each in model.named_modules() if each[1] not in theirs)[1]
+    if priors := [name for names in code.values() for name in names]:
         message = f"The priors {priors} are code, and are not saved. Register them again to refit."
         warnings.warn(message, stacklevel=4)
-    groups = groups_of(model) if isinstance(model, MultiSubmodel) else None
-    return contents_of(full, []) | {"groups": groups}
+    return contents | {"groups": groups_of(model) if isinstance(model, MultiSubmodel) else None}
+
+
+def _plain(data: Any) -> Any:
+    """With tensors and Python's numbers in place of NumPy's, which a file cannot hold."""
+    if isinstance(data, dict):
+        return {_plain(key): _plain(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return (list if isinstance(data, list) else tuple)(map(_plain, data))
+    if isinstance(data, np.ndarray | np.generic):
+        return torch.from_numpy(data.copy()) if data.ndim else data.item()
+    return data
 
 
 def _own(part: Any, number: int, name: Any) -> Any:
@@ -126,9 +164,9 @@ def _model(found: Contents, feature_map: Any, **given: Any) -> DerivativeGP | Mu
     modules = _modules(found, given, feature_map)
     try:
         model = model_from(found, *modules)
-    except RuntimeError as error:
+    except (RuntimeError, AttributeError) as error:
         raise ValueError(f"The kernel or the mean is not like the saved one. {error}") from None
-    return MultiSubmodel.from_labels(model, **found["groups"]) if found["groups"] else model
+    return ensemble_from(model, **found["groups"]) if found["groups"] else model
 
 
 def read(path: Path, trusted: bool) -> Any:
@@ -140,7 +178,8 @@ def read(path: Path, trusted: bool) -> Any:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():
                 raise zipfile.BadZipFile
-        return torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(NUMPY_NUMBERS):
+            return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         return _unpickled(path, trusted, lambda: torch.load(path, "cpu", weights_only=False))
     except (zipfile.BadZipFile, RuntimeError):
@@ -169,7 +208,7 @@ def _modules(contents: Contents, given: dict[str, Any], feature_map: Any) -> lis
             names = ", ".join(name for _, name in parts)
             raise ValueError(
                 f"The model's {argument} has code of your own, {names}, which no file holds. "
-                f"Pass {'feature_map= or ' * only_a_map}{argument}= to load."
+                f"Pass {'feature_map= or ' if only_a_map else ''}{argument}= to load."
             )
         own += [feature_map] * len(parts)
     return [built(contents[name], own) if m is None else m for name, m in given.items()]

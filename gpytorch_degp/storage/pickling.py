@@ -3,36 +3,57 @@
 import copyreg
 from typing import Any
 
+import torch
+from torch import serialization
+
 from ..models import DerivativeGP, MultiOutputGP, MultiSubmodel
-from .contents import MODULES, check_version, contents_of, groups_of, model_from, prior_owners
+from .contents import MODULES, check_version, contents_of, ensemble_from, groups_of, model_from
+from .priors import priors_of, register
 from .recipes import built
 
 
 def unpickled(kind: str, parts: dict[str, Any]) -> DerivativeGP | MultiSubmodel | MultiOutputGP:
     """Pickles call this as `gpytorch_degp.unpickled`, so that name must never change."""
-    if kind == "MultiSubmodel":
-        return MultiSubmodel.from_labels(**parts)
     if kind == "MultiOutputGP":
         return MultiOutputGP.of(**parts)
+    if kind == "MultiSubmodel":
+        code = parts.pop("code", {})
+        register(ensemble := ensemble_from(**parts), [], code)
+        return ensemble
     check_version(contents := parts["contents"], "The pickle")
     kernel, mean = (built(contents[name], parts["own"]) for name in MODULES)
     model = model_from(contents, kernel, mean, parts.get("distributed", False))
-    for owner, priors in zip(prior_owners(model), parts["priors"], strict=True):
-        for name, registered in priors.items():
-            owner.register_prior(name, *registered)
-    return model.to(parts["device"])
+    # Up to format 3, only the model and its noise had priors of this kind.
+    register(
+        model,
+        [],
+        parts.get("code") or dict(zip(("", "likelihood"), parts.get("priors", ()), strict=False)),
+    )
+    return model.to(_device_for(parts["device"]))
+
+
+def _device_for(saved: str) -> torch.device:
+    """Where `torch.load` would put a tensor from there; or the CPU, if this machine lacks that."""
+    restore = serialization._get_restore_location(serialization._serialization_tls.map_location)
+    try:
+        return restore(torch.UntypedStorage(1), saved).device
+    except RuntimeError:
+        return torch.device("cpu")
 
 
 def _reduce_model(model: DerivativeGP) -> tuple:
     own: list[Any] = []
-    priors = [dict(owner._priors) for owner in prior_owners(model)]
-    parts: dict[str, Any] = {"contents": contents_of(model, own), "own": own, "priors": priors}
-    parts |= {"device": str(model.train_X.device), "distributed": model.distributed}
-    return unpickled, ("DerivativeGP", parts)
+    device, distributed = model.train_X.device, getattr(model.method, "distributed", False)
+    if device.type != "cpu":  # or the user's own modules would need that device to be opened
+        model = model.clone().cpu()
+    parts = {"contents": contents_of(model, own), "own": own, "device": str(device)}
+    code = priors_of(model.named_modules())[1]
+    return unpickled, ("DerivativeGP", parts | {"code": code, "distributed": distributed})
 
 
 def _reduce_ensemble(ensemble: MultiSubmodel) -> tuple:
-    parts = {"model": ensemble.model, "distributed": ensemble.partition.distributed}
+    parts = {"model": ensemble.model, "distributed": ensemble.method.distributed}
+    parts["code"] = priors_of([("", ensemble)])[1]
     return unpickled, ("MultiSubmodel", parts | groups_of(ensemble))
 
 

@@ -1,10 +1,9 @@
-"""Kernels and means as plain data, from which they can be built again. Their values are not in it.
+"""Kernels, means and priors as plain data, from which they can be built again, without their state.
 
 A recipe is `{"class": name, "arguments": {...}}`. Any part that is the user's own code is
 `{"own": number, "name": ...}`, and the part itself is handed back to the caller.
 """
 
-from inspect import signature
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from botorch.utils.constraints import LogTransformedInterval
 from gpytorch import constraints, kernels, means, priors
 from gpytorch.utils.transforms import inv_sigmoid, inv_softplus
 
-from ..calculus import name_of
 from ..kernels import (
     AsinhWarp,
     HalfIntegerMaternKernel,
@@ -20,7 +18,8 @@ from ..kernels import (
     SymmetricKernel,
     WarpedKernel,
 )
-from ..means import Trend
+from ..operators.calculus import name_of
+from ..prior.means import Trend
 
 Recipe = dict[str, Any]
 
@@ -56,6 +55,9 @@ _ARGUMENTS: dict[type, list[str]] = {
     priors.UniformPrior: [],
     priors.HalfCauchyPrior: ["scale"],
     priors.HalfNormalPrior: ["scale"],
+    priors.HorseshoePrior: ["scale"],
+    priors.SmoothedBoxPrior: ["a", "b", "sigma"],
+    priors.MultivariateNormalPrior: ["loc", "covariance_matrix"],
 }
 _CLASSES = {kind.__name__: kind for kind in _ARGUMENTS}
 _TRANSFORMS = {
@@ -71,7 +73,7 @@ class _OwnCode(Exception):
 
 
 def recipe_of(part: Any, own: list[Any]) -> Recipe:
-    """The recipe of a kernel, a mean or a feature map. The user's own parts are added to `own`."""
+    """That of a kernel, mean, feature map or prior. The user's own parts are added to `own`."""
     before = len(own)
     try:
         return _described(part, own)
@@ -117,7 +119,7 @@ def _described(part: Any, own: list[Any]) -> Recipe:
     def plain(value: Any) -> Any:
         if isinstance(value, torch.nn.ModuleList):
             return [recipe_of(each, own) for each in value]
-        if isinstance(value, constraints.Interval | priors.Prior):
+        if isinstance(value, constraints.Interval):
             return _described(value, own)  # one of the user's own makes its holder theirs too
         if isinstance(value, torch.Tensor):
             return value.detach().cpu().clone()
@@ -141,11 +143,11 @@ def _other_arguments(part: Any) -> dict[str, Any]:
             return {"X": torch.stack([part.lower, part.lower + part.width])}
         case means.LinearMean():
             bias = part.bias is not None
-            return {"input_size": len(part.weights), "bias": bias} | _limits(part, [])
+            return {"input_size": len(part.weights), "bias": bias}
         case means.ConstantMean():
             return _limits(part, ["constant"])
         case kernels.AdditiveKernel() | kernels.ProductKernel():
-            return {"kernels": part.kernels} | _limits(part, [])
+            return {"kernels": part.kernels}
         case kernels.Kernel():
             return _kernel_arguments(part)
     return {}
@@ -166,15 +168,10 @@ def _kernel_arguments(kernel: kernels.Kernel) -> dict[str, Any]:
 
 
 def _limits(module: Any, names: list[str]) -> dict[str, Any]:
-    """The constraints and priors on the parameters `names`, as the constructor takes them."""
+    """The constraints on the parameters `names`, as the constructor takes them."""
     found = {
         f"{name}_constraint": getattr(module, f"raw_{name}_constraint", None) for name in names
     }
-    taken = {*signature(type(module)).parameters, "lengthscale_prior"}
-    for name, (prior, *_) in module._priors.items():
-        if (argument := name.replace("mean_prior", "constant_prior")) not in taken:
-            raise _OwnCode
-        found[argument] = prior
     return {name: value for name, value in found.items() if value is not None}
 
 

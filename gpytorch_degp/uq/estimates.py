@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..labels import Names
+from ..arguments.labels import Names
 
 
 @dataclass(frozen=True, repr=False, eq=False)

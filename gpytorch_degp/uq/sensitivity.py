@@ -7,10 +7,10 @@ import numpy as np
 import scipy.stats
 from numpy.typing import NDArray
 
-from ..labels import Names
+from ..arguments.labels import Names
 from ..models.base import DerivativeModel
 from ..models.multi_output import for_each_output
-from ..operators import gradient
+from ..operators.algebra import gradient
 from .estimates import Estimate, table
 from .study import Inputs, Study, drawn_count
 

@@ -13,10 +13,9 @@ from scipy.stats import qmc
 
 from ..kernels.features import NoSpectrumError
 from ..models.base import DerivativeModel
-from ..operators import Operator
+from ..operators import Operators
 
 Inputs = Sequence[Any] | Mapping[Any, Any]
-Operators = list[Operator] | None
 
 DESIGNS = 16  # independent ones, whose scatter gives the error of the sampling
 DRAWS = 64  # functions from the posterior; they give its spread to about a tenth
@@ -74,7 +73,7 @@ class Study:
                 found = draw_matheron_paths(self.model, shape)(points, operators=operators)
             except NoSpectrumError:  # exact, but at the cube of the points
                 found = self.model.posterior(points, operators=operators).rsample(shape)
-        return found.numpy(force=True).reshape(DRAWS, *X.shape[:-1], *[-1] * bool(operators))
+        return found.numpy(force=True).reshape(DRAWS, *X.shape[:-1], *([-1] if operators else []))
 
 
 def drawn_count(cost: int) -> int:

@@ -12,12 +12,12 @@ from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
 from gpytorch.priors import LogNormalPrior
 
 from gpytorch_degp import DerivativeGP, DistrustWarning
+from gpytorch_degp.data.trust import Trust
+from gpytorch_degp.fitting import training, training_data
 from gpytorch_degp.fitting.objective import Objective
 from gpytorch_degp.fitting.problem import opened
-from gpytorch_degp.fitting.starts import with_terms
-from gpytorch_degp.kernels.terms import Form
-from gpytorch_degp.models import inference
-from gpytorch_degp.models.trust import Trust
+from gpytorch_degp.fitting.starts import with_term
+from gpytorch_degp.prior.terms import Form
 
 from ..helpers import (
     KINDS,
@@ -109,8 +109,9 @@ def test_starting_from_an_earlier_model_saves_work(kind):
 def test_choosing_on_a_cheap_likelihood_keeps_the_accuracy(monkeypatch):
     data, test = sample(40, 4), sample(300, 4, seed=1)[:2]
     direct = fitted("full", *data[:2], grad=data[2])
-    monkeypatch.setattr(inference, "CHEAP_ROWS", 100)
-    monkeypatch.setattr(inference, "GROUP_ROWS", 40)
+    for module in training, training_data:
+        monkeypatch.setattr(module, "CHEAP_ROWS", 100)
+    monkeypatch.setattr(training_data, "GROUP_ROWS", 40)
     assert rmse(fitted("full", *data[:2], grad=data[2]), *test) < 1.5 * rmse(direct, *test)
 
 
@@ -210,10 +211,12 @@ def test_a_refit_keeps_the_structure_until_the_data_calls_for_a_search():
 
 def test_a_batch_of_starts_has_the_losses_and_gradients_of_each_alone():
     with opened(DerivativeGP(X, Y, grad=G), "L-BFGS-B", 2, 0, False) as problem:
-        start = problem.initial.having(warp=True, output_warp=True, form=Form(True, 1, True))
-        start = with_terms(problem, start, {}, directions=0.5)
+        start = problem.initial.having(
+            warp=True, output_warp=True, form=Form(additive=True, subspace=1, rough=True)
+        )
+        start = with_term(problem, start, "subspace", 1, directions=0.5)
         starts = [start, start.having(noisy=(0, 1)), start.having(noisy=(1,))]
-        objective = Objective(problem, problem.view(Trust()).inference, starts)
+        objective = Objective(problem, problem.view(Trust()).likelihood, starts)
         theta = objective.theta + 0.1 * normal(*objective.theta.shape).numpy()
         together = objective(theta, np.arange(3))
         alone = [objective(theta[i : i + 1], np.array([i])) for i in range(3)]

@@ -5,7 +5,7 @@ import torch
 from gpytorch.kernels import RBFKernel, ScaleKernel
 
 from gpytorch_degp import DerivativeGP, Observed, Partial
-from gpytorch_degp.kernels.terms import Form
+from gpytorch_degp.prior.terms import Form
 
 from ..helpers import KINDS, build, close, moments, normal, quiet_fit, rmse, sample, uniform
 

@@ -20,7 +20,7 @@ from gpytorch_degp import (
     WarpedKernel,
     laplacian,
 )
-from gpytorch_degp.kernels.terms import Form
+from gpytorch_degp.prior.terms import Form
 
 from .. import released
 from ..helpers import normal, sample, uniform
@@ -37,9 +37,9 @@ def with_terms(form, output_warp="auto", **options):
     model = DerivativeGP(
         3 * X + 1, y + 3, grad=G, derivatives=rays, output_warp=output_warp, **options
     )
-    model.record.structure = replace(model.structure, form=form, output_warp=output_warp == "auto")
-    model.terms.directions.copy_(normal(3, 4))
-    model.terms.bowl.copy_(normal(2, 3))
+    model.structure = replace(model.structure, form=form, output_warp=output_warp == "auto")
+    model.terms.subspace.directions.copy_(normal(3, 4))
+    model.terms.bowl.coefficients.copy_(normal(2, 3))
     return model
 
 

@@ -22,7 +22,7 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from gpytorch_degp import DerivativeGP, DerivativeKernel, Partial, fit, gradient
-from gpytorch_degp.fitting import process
+from gpytorch_degp.fitting import progress
 from gpytorch_degp.sklearn import DerivativeGPRegressor
 
 from ..helpers import close, fitted, normal, sample, tensor, uniform, well_conditioned
@@ -146,7 +146,7 @@ class Terminal(io.StringIO):
     ],
 )
 def test_the_bar_only_shows_in_a_terminal_and_if_wanted(stream, wanted, shown, monkeypatch):
-    monkeypatch.setattr(process, "PROGRESS_DELAY", 0)
+    monkeypatch.setattr(progress, "PROGRESS_DELAY", 0)
     monkeypatch.setattr(sys, "stderr", stream)
     fit(DerivativeGP(X[:4], Y[:4], warp=None), consider=(), progress=wanted)
     assert bool(stream and "losses" in stream.getvalue()) == shown

@@ -12,7 +12,6 @@ from torch.func import hessian as func_hessian
 from torch.func import jacfwd, jacrev, vmap
 
 from gpytorch_degp import DerivativeGP, Partial, WarpedKernel, gradient, hessian
-from gpytorch_degp.models.point_mean import point_mean
 from gpytorch_degp.models.posterior import Posterior
 
 from .. import released
@@ -32,7 +31,7 @@ def test_it_is_the_posterior_in_numpy(name):
             model.predict(point, operators), expected[0, :1], 1e-8, strict=True
         )
         np.testing.assert_allclose(model.predict(point), expected[0, :1, 1], 1e-8, strict=True)
-    assert (point_mean(model.predictor()) is not None) == (name in [*DEFAULT_KERNEL, "span"])
+    assert (model.process().point_mean is not None) == (name in [*DEFAULT_KERNEL, "span"])
 
 
 def test_one_point_is_checked_and_follows_the_parameters():

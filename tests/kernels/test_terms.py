@@ -1,15 +1,16 @@
 """The terms that `fit` can add to the default kernel, and the output warp, against autograd."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 from botorch.sampling.pathwise import draw_matheron_paths
 
 from gpytorch_degp import DerivativeGP, Directional, Partial, gradient, hessian, observe
-from gpytorch_degp.kernels.terms import Form
-from gpytorch_degp.models.structure import Structure
-from gpytorch_degp.rows import rows_for
+from gpytorch_degp.operators.rows import rows_for
+from gpytorch_degp.prior.structure import Structure
+from gpytorch_degp.prior.terms import Form
 
 from ..helpers import (
     VALUE,
@@ -23,24 +24,28 @@ from ..helpers import (
 )
 
 OPERATORS = [VALUE, Partial(1), Partial(0, 0), Directional(normal(2, 3), [0.3, -1.2, 0.5])]
-FORMS = [Form(*choice) for choice in itertools.product([False, True], [0, 2], [False, True])][1:]
+FORMS = [
+    Form(additive=a, subspace=s, rough=r) for a, s, r in itertools.product([0, 1], [0, 2], [0, 1])
+][1:]
 
 
 def with_form(form, warp=None, n=4):
     X, y, G = sample(n, 3)
     model = DerivativeGP(X, y, grad=G, warp=warp, normalize=False)
-    for i, tensor in enumerate([*model.parameters(), model.terms.directions, model.terms.bowl]):
+    for i, tensor in enumerate(
+        [*model.parameters(), model.terms.subspace.directions, model.terms.bowl.coefficients]
+    ):
         tensor.data += 0.3 * normal(*tensor.shape, seed=i)
-    model.record.structure = Structure(form=form)
+    model.structure = replace(model.structure, form=form)
     return model
 
 
 def written_out(model, form):
     terms, warp = model.terms, model.warp.map if model.warp.enabled else lambda x: x
-    ratio = terms.short_log_ratio.exp()[0]
-    weight = form.rough * (terms.short_log_slope.exp()[0] * ratio) ** 2
-    rates, shear = terms.subspace_log_rate.exp(), terms.subspace_shear[0]
-    first, second = (terms.directions * rates).mT[:2]
+    ratio = terms.rough.log_ratio.exp()[0]
+    weight = form.rough * (terms.rough.log_slope.exp()[0] * ratio) ** 2
+    rates, shear = terms.subspace.log_rate.exp(), terms.subspace.shear[0]
+    first, second = (terms.subspace.directions * rates).mT[:2]
 
     def profile(s):
         return (torch.exp(-s / 2) + weight * torch.exp(-s / 2 / ratio**2)) / (1 + weight)
@@ -50,8 +55,8 @@ def written_out(model, form):
         s = (gap / model.covar_module.base_kernel.lengthscale[0]).square().sum()
         if form.subspace:
             s = s + ((a - b) @ (first + shear * second)) ** 2 + ((a - b) @ second) ** 2
-        weights = form.additive * terms.single_logit.exp()
-        singles = profile((gap / terms.unit / terms.single_log_lengthscale.exp()) ** 2)
+        weights = form.additive * terms.additive.logit.exp()
+        singles = profile((gap / terms.additive.unit / terms.additive.log_lengthscale.exp()) ** 2)
         total = (profile(s) + weights @ singles) / (1 + weights.sum())
         return model.covar_module.outputscale * total
 
@@ -71,7 +76,9 @@ def test_covariances_through_second_order(form, warp):
     close(covariance.matrix(batch, b)[1], expected, atol=1e-8)
 
 
-@pytest.mark.parametrize("form", [Form(True, 2, True, True), Form(bowl=True)], ids=str)
+@pytest.mark.parametrize(
+    "form", [Form(additive=True, subspace=2, rough=True, bowl=True), Form(bowl=True)], ids=str
+)
 def test_predicted_derivatives_are_those_of_the_mean(form):
     model, X = with_form(form, "asinh"), uniform(2, 3, seed=1)
     for operator in [*OPERATORS, Partial(0, 1, 1)]:
@@ -80,7 +87,9 @@ def test_predicted_derivatives_are_those_of_the_mean(form):
         )
 
 
-@pytest.mark.parametrize("form", [Form(True, 0, False), Form(True, 2, True, True)], ids=str)
+@pytest.mark.parametrize(
+    "form", [Form(additive=True), Form(additive=True, subspace=2, rough=True, bowl=True)], ids=str
+)
 def test_paths_have_the_posteriors_moments(form):
     model, X = with_form(form, n=3), 2 * uniform(5, 3, seed=1)
     draws = torch.cat([draw_matheron_paths(model, torch.Size([200]))(X) for _ in range(5)])
@@ -100,13 +109,13 @@ def test_the_output_warp_follows_the_chain_rule():
     warp = model.output_warp
     warp.log_strength.data += 1.5
     warp.tilt.data += 0.4
-    model.record.structure = Structure(output_warp=True)
+    model.structure = Structure(output_warp=True)
 
     def warped(X):
         return warp(positive(X)[:, None])[:, 0]
 
     by_autograd = DerivativeGP(X, warped(X), derivatives=observe(warped, X, operators))
-    latent, data = model.prior.latent(model.data)[0], by_autograd.data
+    latent, data = model.prior.output.forward(model.data)[0], by_autograd.data
     assert data.directions.equal(model.data.directions)
     close(latent, data.values)
-    close(model.prior.restored(warped(X)), positive(X))
+    close(model.prior.output.inverse(warped(X)), positive(X))

@@ -15,7 +15,7 @@ from gpytorch import kernels
 
 from benchmarks import knowledge
 from gpytorch_degp import DerivativeGP, Directional, Observed, Partial, check_gradients
-from gpytorch_degp.rows import rows_for
+from gpytorch_degp.operators.rows import rows_for
 
 from ..helpers import (
     VALUE,

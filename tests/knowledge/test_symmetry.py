@@ -81,7 +81,7 @@ def test_errors():
         SymmetricKernel(RBFKernel(), [[1, 0, *range(2, 9)], [*range(1, 9), 0]])
     with pytest.raises(ValueError, match="permutes 2 columns; expected 3"):
         DerivativeGP(X, X[:, 0], covar_module=SymmetricKernel(RBFKernel(), [[1, 0]]))
-    with pytest.raises(ValueError, match="would undo a SymmetricKernel"):
+    with pytest.raises(ValueError, match="SymmetricKernel: it would undo the symmetry"):
         DerivativeGP(X, X[:, 0], covar_module=SymmetricKernel(RBFKernel(), CYCLE), warp="asinh")
     with pytest.raises(ValueError, match="constructor's covar_module"):
         DerivativeGP(X, X[:, 0]).covar_module = SymmetricKernel(RBFKernel(), CYCLE)

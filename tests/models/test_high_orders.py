@@ -5,8 +5,8 @@ from gpytorch.kernels import RBFKernel, RQKernel
 
 from gpytorch_degp import Directional, Partial
 from gpytorch_degp.kernels import covariance
-from gpytorch_degp.kernels.terms import Form
-from gpytorch_degp.rows import Rows
+from gpytorch_degp.operators.rows import Rows
+from gpytorch_degp.prior.terms import Form
 
 from ..handover.models import made, points_for, with_terms
 from ..helpers import close, mean_derivative, normal
@@ -16,7 +16,7 @@ MIXED, RAYS = Partial(0, 0, 0, 1), Directional(*normal(2, 2)[[0, 1, 0, 0]])
 CASES = {
     "input warp": (lambda: made("asinh"), RAYS),
     "output warp": (lambda: made("logarithm"), MIXED),
-    "subspace": (lambda: with_terms(Form(True, 1), None, warp="asinh"), MIXED),
+    "subspace": (lambda: with_terms(Form(additive=True, subspace=1), None, warp="asinh"), MIXED),
     "ensemble": (lambda: made("ensemble"), RAYS),
     "product": (lambda: with_kernel(RBFKernel() * RQKernel(), train_Yvar=1, grad_var=1), MIXED),
 }

@@ -120,7 +120,6 @@ def test_twins_in_different_groups_cost_little(gap):
 
 
 def test_the_full_matrix_is_never_formed(monkeypatch):
-    monkeypatch.delattr(dense, "_factorised")
     monkeypatch.delattr(dense.Dense, "evidence")
     sizes, factorise = [], torch.linalg.cholesky_ex
     monkeypatch.setattr(

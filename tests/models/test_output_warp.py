@@ -15,7 +15,7 @@ from gpytorch_degp import (
     leave_one_out,
     observe,
 )
-from gpytorch_degp.models.structure import Structure
+from gpytorch_degp.prior.structure import Structure
 
 from ..helpers import (
     KINDS,
@@ -46,7 +46,7 @@ def model_of(kind="full", warp="log", n=7, f=decades):
     if warp == "auto":
         model.output_warp.log_strength.data += 1.5
         model.output_warp.tilt.data += 1
-        model.record.structure = Structure(output_warp=True)
+        model.structure = Structure(output_warp=True)
     return model
 
 

@@ -6,7 +6,7 @@ from gpytorch.kernels import MaternKernel, PeriodicKernel, RBFKernel, ScaleKerne
 from gpytorch.means import LinearMean
 
 from gpytorch_degp import Directional, Observed, Partial, Trend, WarpedKernel, gradient
-from gpytorch_degp.models.predictors import Predictor
+from gpytorch_degp.inference.process import Process
 
 from ..helpers import (
     KINDS,
@@ -123,7 +123,7 @@ def test_shapes_samples_and_quantiles(kind):
 def test_pieces_give_the_result_of_one_pass(kind, monkeypatch):
     model = well_conditioned(kind)
     whole = model.posterior(X_TEST, operators=OPERATORS).distribution
-    monkeypatch.setattr("gpytorch_degp.models.predictors.piece_size", lambda *_: 2)
+    monkeypatch.setattr("gpytorch_degp.inference.kriging.piece_size", lambda *_: 2)
     pieces = model.posterior(X_TEST, operators=OPERATORS)
     close(pieces.mean, whole.mean)
     close(pieces.variance, whole.variance)
@@ -132,9 +132,9 @@ def test_pieces_give_the_result_of_one_pass(kind, monkeypatch):
 @KINDS
 def test_only_what_is_asked_for_is_computed(kind, monkeypatch):
     model = well_conditioned(kind)
-    monkeypatch.delattr(Predictor, "covariance")
+    monkeypatch.delattr(Process, "covariance")
     assert (model.posterior(X_TEST).variance > 0).all()
-    monkeypatch.setattr(type(model.predictor()), "explained", None)
+    monkeypatch.setattr(type(model.process().base), "explained", None)
     assert model.posterior(X_TEST).mean.isfinite().all()
 
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from gpytorch_degp import ConvergenceWarning, DerivativeGP, Observed, Partial
-from gpytorch_degp.models import inference
-from gpytorch_degp.observations import Layout, _observed_table
+from gpytorch_degp.data.columns import Roles
+from gpytorch_degp.data.tables import _observed_table
+from gpytorch_degp.inference import iterative as method
 from gpytorch_degp.solvers import blocked, cholesky, dense, iterative, memory
 
 from ..helpers import quiet_fit, rmse, sample, smooth
@@ -70,14 +71,14 @@ def test_the_iterative_solver_refuses_too_many_points(monkeypatch):
 
 @pytest.mark.parametrize("iterations", [1, 200])
 def test_the_iterative_solver_is_never_worse_than_its_subset(iterations, monkeypatch):
-    for module in iterative, inference:
+    for module in iterative, method:
         monkeypatch.setattr(module, "SUBSET_ROWS", 120)
     monkeypatch.setattr(iterative, "RANK", iterations)
     monkeypatch.setattr(iterative, "MAX_ITERATIONS", iterations)
     (X, y, G), test = sample(200, 3), sample(100, 3, seed=1)[:2]
     model = DerivativeGP(X, y, grad=G, solver="iterative")
     model.covar_module.base_kernel.lengthscale = 0.4
-    subset = model.inference.training.data
+    subset = model.given_likelihood.data
     alone = DerivativeGP(subset.points, smooth(subset.points), grad=subset.gradients())
     alone.load_state_dict(model.state_dict())
     with pytest.warns(ConvergenceWarning) as caught:
@@ -87,7 +88,7 @@ def test_the_iterative_solver_is_never_worse_than_its_subset(iterations, monkeyp
 
 
 def test_the_iterative_solver_only_gets_kernels_with_quick_products(monkeypatch):
-    monkeypatch.setattr(inference, "SUBSET_ROWS", 60)
+    monkeypatch.setattr(method, "SUBSET_ROWS", 60)
     X, y, G = sample(30, 3, f=lambda X: (9 * X).sin().sum(-1))
     options = {"grad": G, "solver": "iterative", "warp": None, "output_warp": None}
     with pytest.raises(ValueError, match="solver cannot take"):
@@ -107,8 +108,8 @@ def test_nan_is_a_failure_even_if_the_library_does_not_say_so(monkeypatch):
 
 
 def test_data_from_lists_moves_to_the_models_device(monkeypatch):
-    monkeypatch.setattr("gpytorch_degp.observations.as_variances", lambda data, name, values: data)
-    like, layout = torch.empty(1, 2, device="meta"), Layout({}, [])
+    monkeypatch.setattr("gpytorch_degp.data.tables.as_variances", lambda data, name, values: data)
+    like, layout = torch.empty(1, 2, device="meta"), Roles()
     table = _observed_table(Observed(Partial(0), [[0, 1]], [2]), like, None, layout)
     assert table.X.is_meta and table.values.is_meta
     with pytest.raises(ValueError, match="one device"):

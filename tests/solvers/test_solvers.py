@@ -77,7 +77,9 @@ def test_dense(tile, monkeypatch):
 
 def test_one_submodel_is_the_dense_model():
     model = mixed()
-    assert_conforms(model, lambda system: Submodels(system, MultiSubmodel(model, 1).partition))
+    assert_conforms(
+        model, lambda system: Submodels(system, MultiSubmodel(model, 1).given_likelihood.partition)
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,7 @@ def test_span_predicts_as_dense_does(monkeypatch):
         monkeypatch.setattr(Span, "applies", lambda system, solver=solver: solver is Span)
         model = wide(mean_module=Trend(1))
         posterior = model.posterior(X, operators=[VALUE, Partial(2), Partial(0, 3)])
-        assert isinstance(model.predictor().solver, solver)
+        assert isinstance(model.process().base.solver, solver)
         results.append([posterior.mean, posterior.distribution.covariance_matrix])
     for pair in zip(*results, strict=True):
         close(*pair, atol=1e-7)

@@ -26,8 +26,9 @@ from gpytorch_degp import (
     observe,
     save,
 )
-from gpytorch_degp.kernels.terms import Form
-from gpytorch_degp.models import vecchia
+from gpytorch_degp.inference.likelihood import Likelihood
+from gpytorch_degp.inference.vecchia import method as vecchia
+from gpytorch_degp.prior.terms import Form
 from gpytorch_degp.solvers import batches
 
 from ..handover.models import EVERY_TERM, with_terms
@@ -162,7 +163,7 @@ def test_reducing_to_the_span_changes_nothing(noisy, patched, monkeypatch):
         model = shortened(with_gradients(20, 6, solver="vecchia", neighbours=4), 1.0)
         model.likelihood.active[:2] = noisy
         loss, X = model.loss(), uniform(3, 6, seed=1)
-        sample, prior = model.inference.training, model.prior
+        sample, prior = model.given_likelihood, model.prior
         held_out = torch.stack(sample.held_out(prior, sample.data.point))
         return type(sample.solver(prior.system(sample.data))._batches[0]), [
             loss,
@@ -183,11 +184,11 @@ def test_reducing_to_the_span_changes_nothing(noisy, patched, monkeypatch):
 def test_patches_are_independent_dense_models(pieces, patched, monkeypatch):
     monkeypatch.setattr(batches, "piece_size", lambda size, device: 3 // pieces)
     model = shortened(mixed(solver="vecchia", neighbours=3))
-    patches, parameters = model.inference.training, list(model.covar_module.parameters())
+    patches, parameters = model.given_likelihood, list(model.covar_module.parameters())
     labels, prior = patches.labels[patches.data.point], model.prior
-    parts = [vecchia.Inference(patches.data.select(labels == k)) for k in range(3)]
-    losses = [patches.negative_log_likelihood(prior)]
-    losses.append(sum(part.negative_log_likelihood(prior) for part in parts))
+    parts = [Likelihood(patches.data.select(labels == k)) for k in range(3)]
+    losses = [patches.loss(prior)]
+    losses.append(sum(part.loss(prior) for part in parts))
     found, expected = ([loss, *torch.autograd.grad(loss, parameters)] for loss in losses)
     for ours, plain in zip(found, expected, strict=True):
         close(ours, plain, atol=1e-7, rtol=1e-7)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gpytorch_degp import DerivativeGP, MultiSubmodel, Partial, Trend, leave_one_out
-from gpytorch_degp.models import vecchia
+from gpytorch_degp.inference.vecchia import method as vecchia
 from gpytorch_degp.solvers import cholesky
 from tests.helpers import VALUE, moments, quiet_fit, sample, uniform
 
@@ -30,7 +30,7 @@ def results(distributed):
     found |= neighbour_results(distributed)
     quiet_fit(ensemble, consider=())
     found["fitted"] = [ensemble.posterior(X).mean, ensemble.posterior(X).variance]
-    return found, len(ensemble.partition.groups)
+    return found, len(ensemble.given_likelihood.partition.groups)
 
 
 def neighbour_results(distributed):

@@ -1,0 +1,1 @@
+"""What users pass, as checked tensors, with their labels matched."""

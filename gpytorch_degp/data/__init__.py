@@ -1,0 +1,1 @@
+"""Observations, from the form in which users give them to one canonical form."""

@@ -1,0 +1,1 @@
+"""From a prior and data to a posterior `Process`, by one of several `Method`s."""

@@ -1,0 +1,149 @@
+"""The posterior of the kernel's own function, straight from a solver."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..data.dataset import Dataset
+from ..data.spacing import folds_of
+from ..kernels.covariance import Covariance
+from ..kernels.features import random_features
+from ..operators.calculus import Function, applied_flat
+from ..operators.rows import Rows, piece_size
+from ..prior.prior import Prior
+from ..solvers.cholesky import gram_factor, solve_with, whiten
+from ..solvers.solver import Factors, Solver
+from .point_mean import LatentMean, PointMean, has_point_mean
+from .process import HeldOutValues, Paths, Process, weighted_sums
+from .smoothing import HARMLESS
+
+MAX_UPDATES = 50  # past this, a chain of updates costs more than a new factor
+FEATURES = 4096  # random ones, in each pathwise sample
+
+
+class FittedTrend:
+    """The prior mean, with any `Trend` fitted by generalised least squares."""
+
+    def __init__(self, prior: Prior, solver: Solver) -> None:
+        vectors = prior.vectors(solver.system.data)
+        solved = solver.solve(vectors)
+        self.prior, self.size = prior, len(vectors) - 1
+        self.basis, self.solved_basis = vectors[1:], solved[1:]
+        self.factor = gram_factor(self.basis @ self.solved_basis.mT)
+        projection = vectors[:1] @ self.solved_basis.mT
+        self.coefficients = solve_with(projection, self.factor)[0]
+        self.residual = vectors[0] - self.coefficients @ self.basis
+        self.solved_residual = solved[0] - self.coefficients @ self.solved_basis
+
+    def mean(self, rows: Rows) -> Tensor:
+        return self.prior.mean(rows) + self.prior.basis(rows) @ self.coefficients
+
+
+class Solved(Process):
+    """The mean is linear in the data of `solver`. Subclasses say how."""
+
+    def __init__(self, prior: Prior, solver: Solver, unexplained: Covariance | None = None) -> None:
+        kernel = solver.system.covariance
+        super().__init__(prior, kernel, unexplained or kernel)
+        self.solver, self.data, self.trend = solver, solver.system.data, FittedTrend(prior, solver)
+
+    def noise(self, rows: Rows, stated_too: bool) -> Tensor:
+        return self.prior.noise.of_new(rows, self.solver.system, stated_too)
+
+    def held_out(self) -> HeldOutValues:
+        folds = folds_of(self.data, self.prior.scaling.span)
+        found = self.solver.held_out(self.prior.vectors(self.data), folds)
+        return self._held_out(self.data, found.errors, found.variances)
+
+    def piece_rows(self, rows: Rows, features: int = 0) -> int:
+        return piece_size((len(self.data) + features) * rows.batch_shape.numel(), rows.X.device)
+
+    def _held_out(self, data: Dataset, errors: Tensor, variances: Tensor) -> HeldOutValues:
+        rows = (data.orders == 0).nonzero()[:, 0]
+        parts = data.values, self.prior.output.forward(data)[0] - errors, variances
+        return HeldOutValues(data.points[data.point[rows]], *(part[rows] for part in parts))
+
+    def _prior_paths(self, shape: torch.Size) -> tuple[Function, Tensor, Tensor]:
+        """Random features; each path's amplitudes for them; and its noisy results at the data."""
+        noise = self.solver.system.noise
+        features = random_features(self.kernel, self.data.points, FEATURES)
+        amplitudes = noise.new_empty(shape.numel(), FEATURES).normal_()
+        pieces = (piece for block in self.data.blocks for piece in block.split(512))
+        data = torch.cat(
+            [applied_flat(lambda X: features(X) @ amplitudes.mT, p) for p in pieces]
+        ).mT
+        return features, amplitudes, data + noise.sqrt() * torch.randn_like(data)
+
+    def _matheron(self, table: Callable[[Rows], list[Tensor]], weights: Tensor) -> Paths:
+        """The mean, plus the error that it would make on a prior sample: `table` by `weights`."""
+        return lambda rows: self.mean(rows) + weighted_sums(torch.cat(table(rows), -1), weights)
+
+    def _rounding(self, weights: Tensor) -> float:
+        """Of a sum of covariances with the data times `weights`, `(..., N)`; 0 if harmless."""
+        if not len(self.data):
+            return 0.0
+        sizes = self.kernel.variances(self.data.blocks).sqrt()
+        value = self.kernel.diagonal(Rows(self.data.points)).max().sqrt()
+        error = torch.finfo(sizes.dtype).eps * value * (weights.abs() @ sizes).max()
+        spread = self.prior.noise.size[0] / self.prior.scaling.y_std
+        return float(error.where(error > HARMLESS * spread, 0))
+
+
+class Kriging(Solved):
+    """μ = m + hᵀβ + k*ᵀK⁻¹(y − m − Hβ)."""
+
+    def __init__(self, prior: Prior, solver: Solver) -> None:
+        super().__init__(prior, solver)
+        self.updates_left = MAX_UPDATES if solver.keeps_factor else 0
+        self.rounding = self._rounding(self.trend.solved_residual)
+        self._weighted_blocks, self._explained = self._combined_blocks(), solver.explained
+
+    def mean(self, rows: Rows) -> Tensor:
+        total = self.trend.mean(rows)
+        for block, weights in self._weighted_blocks:
+            total = total + self.kernel.matrix(rows, block) @ weights
+        return total
+
+    def explained(self, rows: Rows) -> Factors:
+        flat = rows.unbatched()
+        cross = self.kernel.cross(flat, self.data.blocks)
+        factors = self._explained(cross)
+        if self.trend.size:
+            gap = self.prior.basis(flat) - cross @ self.trend.solved_basis.mT
+            white = whiten(gap, self.trend.factor)
+            factors.append((-white, white))
+        shape = (*rows.batch_shape, rows.size)
+        return [(left.unflatten(0, shape), right.unflatten(0, shape)) for left, right in factors]
+
+    def sample_paths(self, shape: torch.Size) -> Paths:
+        def table(rows: Rows) -> list[Tensor]:
+            cross = self.kernel.cross(rows, self.data.blocks)
+            return [applied_flat(features, rows), cross, self.prior.basis(rows)]
+
+        (features, amplitudes, data), trend = self._prior_paths(shape), self.trend
+        shift = solve_with(data @ trend.solved_basis.mT, trend.factor)
+        weights = [amplitudes, -self.solver.solve(data - shift @ trend.basis), -shift]
+        return self._matheron(table, torch.cat(weights, -1).view(*shape, -1))
+
+    def traceable(self) -> Process:
+        return self
+
+    @cached_property
+    @torch.no_grad()
+    def point_mean(self) -> PointMean | None:  # type: ignore[override]
+        if not has_point_mean(self.prior, self.data):
+            return None
+        return LatentMean(self.prior, self.data, self.trend.solved_residual, self.rounding)
+
+    def _combined_blocks(self) -> list[tuple[Rows, Tensor]]:
+        """A point's first-order rows add up to one operator, which saves a factor of d."""
+        blocks = self.data.blocks
+        weights = self.trend.solved_residual.split([block.size for block in blocks])
+        return [
+            (block.combined(block.unflatten(w)[:, None]), w.new_ones(block.shape[0]))
+            if len(block.slots) == 1
+            else (block, w)
+            for block, w in zip(blocks, weights, strict=True)
+        ]

@@ -1,0 +1,35 @@
+"""A mean that finite differences can use.
+
+With exact data the mean is a sum of huge terms that cancel, so its rounding error jumps from one x
+to the next. Here it is evaluated at the nearest node of a fine lattice, and continued along its
+gradient: points that are close then share one rounding error.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..operators.rows import Rows
+from ..prior.scaling import Scaling
+
+LATTICE = 2.0**-17  # of the range; the curvature that a straight line misses is about its square
+HARMLESS = 1e-12  # of the values' spread; SciPy's steps of 1e-8 make that 1e-4 of a slope
+# In rounding errors. A larger change is real, as where a logarithm bends within one cell.
+TOLERATED = 8.0
+
+
+def from_lattice(
+    mean: Callable[[Rows], Tensor], scaling: Scaling, X: Tensor, rounding: float
+) -> Tensor:
+    """The smooth `mean` at `X`, and the range in which the plain one must be; `(3, ..., n)`."""
+    cells = (scaling.unit_points(X) / LATTICE).round().flatten(0, -2)
+    # Each node once, since the rounding error also depends on a point's place in the batch.
+    cells, index = cells.unique(dim=0, return_inverse=True)
+    with torch.inference_mode(False), torch.enable_grad():
+        nodes = (scaling.lower + LATTICE * scaling.span * cells.clone()).requires_grad_()
+        values = mean(Rows(nodes))
+        (slopes,) = torch.autograd.grad(values.sum(), nodes)
+    index = index.view(X.shape[:-1])
+    line = values.detach()[index] + (slopes[index] * (X - nodes.detach()[index])).sum(-1)
+    return torch.stack([line, line - TOLERATED * rounding, line + TOLERATED * rounding])

@@ -1,0 +1,1 @@
+"""Vecchia's approximation: each point is predicted from its nearest neighbours."""

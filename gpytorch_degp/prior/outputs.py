@@ -1,0 +1,57 @@
+"""The map from f to the function that the kernel models."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..data.dataset import Dataset
+from ..data.preparation import composed
+from ..kernels.warps import AsinhWarp
+from ..operators.calculus import elementwise_derivatives
+from .scaling import Scaling
+
+
+class OutputWarp(AsinhWarp):
+    """An asinh of the standardised values, which maps their range onto itself."""
+
+    def __init__(self, like: Tensor) -> None:
+        super().__init__(like.new_tensor([[0], [1]]))
+
+    def on_values(self, values: Tensor, order: int) -> list[Tensor]:
+        """`derivatives` for values `(..., N)`."""
+        return [term[..., 0] for term in self.derivatives(values[..., None], order)]
+
+    def inverse(self, latent: Tensor) -> Tensor:
+        strength, start, first, last = self.arc()
+        argument = (start + strength * (latent - self.lower) / self.width).sinh()
+        return self.lower + self.width * (argument - first) / (last - first)
+
+
+class OutputTransform(NamedTuple):
+    """f = g(z), for the kernel's function z: g undoes any learned warp, the scaling and any log."""
+
+    scaling: Scaling
+    warp: OutputWarp | None
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether z is f in other units."""
+        return self.warp is None and not self.scaling.logarithmic
+
+    def forward(self, data: Dataset) -> tuple[Tensor, Tensor]:
+        """The prepared rows as rows of z, and the learned warp's slope at each; `(..., N)` both."""
+        values = (data.values - self.scaling.y_mean * data.value_part) / self.scaling.y_std
+        if self.warp is None:
+            return values, torch.ones_like(values)
+        return composed(data, values, self.warp.on_values)
+
+    def inverse(self, latent: Tensor) -> Tensor:
+        """g."""
+        values = latent if self.warp is None else self.warp.inverse(latent)
+        values = self.scaling.y_std * values + self.scaling.y_mean
+        return values.exp() if self.scaling.logarithmic else values
+
+    def linearised(self, latent: Tensor) -> list[Tensor]:
+        """g and g′."""
+        return elementwise_derivatives(self.inverse, latent, 1)

@@ -1,0 +1,60 @@
+"""What a model prints."""
+
+from textwrap import shorten
+
+import torch
+from torch import Tensor
+
+from ..arguments.labels import Names
+from ..data.dataset import Dataset
+from ..kernels.lengthscales import lengthscales_in
+from ..operators.rows import Rows
+from .description import noun
+from .prior import Prior
+
+MAX_NUMBERS, MAX_WIDTH = 20, 200
+
+
+@torch.no_grad()
+def summary(name: str, data: Dataset, prior: Prior, columns: Names, details: dict[str, str]) -> str:
+    orders = data.orders.unique().tolist()
+    lines = {
+        **({"inputs": shorten(", ".join(map(str, columns)), MAX_WIDTH)} if columns else {}),
+        "observations": ", ".join(f"{(data.orders == p).sum()} {noun(p)}" for p in orders),
+        "noise": ", ".join(f"{noun(p)} {_noise(data, prior, p)}" for p in orders),
+        "lengthscales": "; ".join(_lengthscales(data, prior)),
+        **details,
+    }
+    body = "".join(f"\n  {key}: {text or 'none'}" for key, text in lines.items())
+    return f"{name}: {len(data.points)} points, {data.dim} inputs{body}"
+
+
+def _noise(data: Dataset, prior: Prior, order: int) -> str:
+    unstated = data.variances[data.orders == order].isnan()
+    level = float(prior.noise.module.levels[order])
+    learned = f"{100 * level:.3g}% of their size" if level else "exact"
+    if unstated.all():
+        return learned
+    return f"as stated, or else {learned}" if unstated.any() else "as stated"
+
+
+def _lengthscales(data: Dataset, prior: Prior) -> list[str]:
+    if not len(data):
+        return []
+    texts = []
+    for kernel, _, axes in lengthscales_in(prior.kernel, prior.scaling(Rows(data.points)).X):
+        name, lengthscale = type(kernel).__name__, kernel.lengthscale.flatten()
+        if axes is None:
+            texts.append(f"{name} {_numbers(lengthscale)} on its own features")
+            continue
+        lengths = lengthscale * prior.scaling.width[axes]
+        if prior.discrete is not None and not set(axes.tolist()) <= set(prior.discrete.axes):
+            lengths = lengths[~torch.isin(axes, axes.new_tensor(prior.discrete.axes))]
+        texts.append(f"{name} {_numbers(lengths)}")
+    return texts
+
+
+def _numbers(values: Tensor) -> str:
+    if len(values) > MAX_NUMBERS:
+        return f"from {values.min():.4g} to {values.max():.4g}"
+    return f"[{', '.join(f'{value:.4g}' for value in values.tolist())}]"

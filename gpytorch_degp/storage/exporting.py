@@ -1,0 +1,118 @@
+"""Predictions as a graph of torch's own operations, which needs nothing from this package."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Proxy, Transformer
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import Module
+from torch.utils._pytree import tree_leaves
+
+from ..inference.process import Process
+from ..models.base import DerivativeModel
+from ..models.multi_output import MultiOutputGP, check_model, outputs_of
+from ..operators.rows import Rows
+from ..prior.levels import unknown_codes
+
+aten = torch.ops.aten
+
+
+class Exported(Module):
+    """What `export` returns."""
+
+    def __init__(self, traced: GraphModule, dim: int) -> None:
+        super().__init__()
+        for name, constant in list(traced.named_buffers()):  # some are views of far more
+            traced.register_buffer(name, constant.detach().clone())
+        self.traced, self.dim = traced, dim
+
+    def forward(self, X: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        """At `X`, `(n, d)` → `(n,)` or `(n, m)`, in the user's units and in float64."""
+        if X.ndim != 2 or X.shape[1] != self.dim:
+            raise ValueError(f"X has shape {tuple(X.shape)}; expected (n, {self.dim}).")
+        return self.traced(X.double().contiguous())
+
+
+@torch.inference_mode(False)
+def export(model: DerivativeModel | MultiOutputGP, return_std: bool = False) -> Exported:
+    """A frozen, differentiable module for the model's mean, for `torch.export` and `torch.onnx`.
+
+    It takes any number of points, with their columns in the model's order and codes for categories.
+    An unknown code gives NaN. Its memory grows with the number of points times that of the data's.
+
+    Args:
+        model: A `DerivativeGP`, `MultiSubmodel` or `MultiOutputGP`.
+        return_std: Whether the module gives the mean and the standard deviation, as a pair. Then,
+            or with `Bounded`, it holds an N × N matrix for N rows, whatever the solver.
+    """
+    check_model(model)
+    if model.batch_shape:
+        raise ValueError("A model with batches of new data cannot be exported.")
+    models = outputs_of(model)
+    with torch.no_grad():
+        processes = [each.process(updates=False).traceable() for each in models]
+
+    def predicted(X: Tensor) -> Tensor | tuple[Tensor, ...]:
+        results = [_moments(process, X, return_std) for process in processes]
+        if isinstance(model, MultiOutputGP):
+            results = [[torch.stack(same, -1) for same in zip(*results, strict=True)]]
+        return tuple(results[0]) if return_std else results[0][0]
+
+    # The tracer would take a count that equals d for d itself.
+    example = models[0].scaling.lower.repeat(models[0].data.dim + 1, 1).requires_grad_()
+    predicted(example)  # fills what is cached, with real tensors
+    traced = make_fx(predicted, tracing_mode="symbolic", _allow_non_fake_inputs=True)(example)
+    with torch.no_grad():
+        return Exported(_Portable(traced).transform(), example.shape[1])
+
+
+def _moments(process: Process, X: Tensor, return_std: bool) -> list[Tensor]:
+    found = [process.mean(Rows(X)), *([process.variance(Rows(X)).sqrt()] if return_std else [])]
+    for unknown in unknown_codes(X, process.prior.discrete, process.prior.scaling).values():
+        found = [each.masked_fill(unknown, torch.nan) for each in found]
+    return found
+
+
+class _Portable(Transformer):
+    """Works out what does not depend on X, and keeps to what ONNX can do in float64."""
+
+    def placeholder(self, *node: Any) -> Proxy:  # type: ignore[override]
+        self.X = super().placeholder(*node)
+        return self.X
+
+    def get_attr(self, target: Any, *_: Any) -> Any:  # type: ignore[override]
+        return self.fetch_attr(target).detach()
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if not any(isinstance(each, Proxy) for each in tree_leaves([args, kwargs])):
+            return target(*args, **kwargs)
+        if "device" in kwargs:
+            kwargs = {**kwargs, "device": self.X.device}
+        if target in _REWRITTEN:
+            return _REWRITTEN[target](*args, **kwargs)
+        return super().call_function(target, args, kwargs)
+
+
+def _solved(A: Tensor, B: Tensor, upper: bool) -> Tensor:
+    identity = torch.ones_like(A[..., 0]).diag_embed()
+    return torch.matmul(torch.linalg.solve_triangular(A, identity, upper=upper), B)
+
+
+def _distances(a: Tensor, b: Tensor, *_: Any) -> Tensor:
+    return torch.sub(a.unsqueeze(-2), b.unsqueeze(-3)).square().sum(-1).sqrt()
+
+
+def _asinh(x: Tensor) -> Tensor:
+    sign = 1 - 2 * (x < 0).double()  # the logarithm would cancel below zero
+    return sign * (sign * x + (x * x + 1).sqrt()).log()
+
+
+_REWRITTEN: dict[Any, Callable[..., Tensor]] = {
+    aten.linalg_solve_triangular.default: _solved,
+    aten._cdist_forward.default: _distances,
+    aten.asinh.default: _asinh,
+    aten.sinh.default: lambda x: (x.exp() - (-x).exp()) / 2,
+    aten.cosh.default: lambda x: (x.exp() + (-x).exp()) / 2,
+}
