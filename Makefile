@@ -21,7 +21,7 @@ docs: $(VENV)/dev.installed
 # Runs in your own Python, which must have CUDA and the dev extra. DATA is the folder of real data.
 gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this torch sees no GPU'"
-	$(PYTHON) -m pytest -q tests/test_devices.py
+	$(PYTHON) -m pytest -q tests/devices/test_main_paths.py
 	$(PYTHON) -m benchmarks.speed --device cuda
 	$(PYTHON) -m benchmarks.scale airfoils million wide --device cuda
 	$(if $(DATA),$(PYTHON) -m benchmarks.suite $(DATA) --device cuda)

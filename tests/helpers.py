@@ -1,5 +1,7 @@
 """Data and independent oracles for the tests."""
 
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -128,3 +130,10 @@ def mean_derivative(model, X, operator):
 
 
 VALUE = Partial()
+
+
+def run(program, cwd):
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=cwd, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr

@@ -15,7 +15,7 @@ from gpytorch_degp import (
 )
 from gpytorch_degp.jetgp import from_jetgp
 
-from .cases import CASES
+from .fitting.cases import CASES
 from .helpers import close, moments, normal, quiet_fit, rmse, sample, smooth
 
 FIRST = [[[[1, 1]], [[2, 1]]]]

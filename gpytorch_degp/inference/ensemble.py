@@ -10,7 +10,7 @@ from torch import Tensor
 from ..data.dataset import Dataset
 from ..operators.calculus import applied_flat
 from ..operators.rows import Rows
-from ..prior.features import Conflicts
+from ..prior.features import Conflicts, Feature
 from ..prior.prior import Prior
 from ..solvers.cholesky import solve_with
 from ..solvers.memory import require_memory
@@ -29,7 +29,9 @@ class Ensemble(Method):
     """`count` submodels. `labels`, `(P,)`, is the group of each of the data's points."""
 
     NAME = "ensemble"
-    CONFLICTS = Conflicts("MultiSubmodel", {})
+    CONFLICTS = Conflicts(
+        "MultiSubmodel", {Feature.OUTPUTS: "make an ensemble of each output's model"}
+    )
 
     labels: Tensor
     count: int

@@ -18,6 +18,7 @@ from ..prior.features import Feature
 from ..solvers.ranks import check_distributed
 from .base import DerivativeModel
 from .derivative_gp import DerivativeGP
+from .multi_output import MultiOutputGP
 from .posterior import Posterior
 from .state import ModelState
 
@@ -43,6 +44,7 @@ class MultiSubmodel(DerivativeModel):
         self, model: DerivativeGP, groups: int | Iterable[ArrayLike], *, distributed: bool = False
     ) -> None:
         super().__init__()
+        Ensemble.CONFLICTS.check({Feature.OUTPUTS} if isinstance(model, MultiOutputGP) else set())
         if not isinstance(model, DerivativeGP) or model.batch_shape or not len(model.data):
             raise ValueError("model must be a DerivativeGP that has data, and no batches of it.")
         model.method.CONFLICTS.check({Feature.ENSEMBLE})

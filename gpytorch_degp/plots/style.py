@@ -3,12 +3,14 @@
 from textwrap import fill
 
 import matplotlib.pyplot as plt
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.transforms import offset_copy
 from numpy.typing import NDArray
 from torch import Tensor
 
 LEGEND_DROP = 32  # points below the axes, which clears the ticks and the label
+BINS = 60
 TITLE_WIDTH = 52  # characters
 DECADE = 10  # numbers with a smaller ratio look much the same on either scale
 
@@ -43,3 +45,12 @@ def scale_for(given: Tensor, modelled: Tensor) -> str:
         return (modelled - modelled.mean()) @ (other - other.mean()) / other.std()
 
     return "log" if likeness(given.log()) > likeness(given) else "linear"
+
+
+def bins_for(ax: Axes, sample: NDArray) -> list[float]:
+    """On a logarithmic axis, if most of a positive sample would crowd into the first tenth."""
+    low, high = sample.min(), sample.max()
+    if low > 0 and DECADE * (np.quantile(sample, 0.75) - low) < high - low and high > DECADE * low:
+        ax.set_xscale("log")
+        return np.geomspace(low, high, BINS + 1).tolist()
+    return np.histogram_bin_edges(sample, BINS).tolist()

@@ -16,6 +16,7 @@ class Feature(StrEnum):
     BOUNDS = "Bounded"
     FIDELITY = "fidelity_dim"
     ENSEMBLE = "MultiSubmodel"
+    OUTPUTS = "MultiOutputGP"
     SYMMETRY = "a SymmetricKernel"
     OWN_KERNEL = "a given kernel"
     FROZEN_KERNEL = "a frozen kernel"

@@ -57,7 +57,7 @@ class Partition:
         """`(c, N)` from its entries at the values and those that `gather` takes."""
         index = torch.cat([self.values, self.cells.flatten().clamp_min(0)])
         entries = torch.cat([at_values, self.masked(by_group).transpose(0, 1).flatten(1)], -1)
-        return entries.new_zeros(len(entries), len(self.data)).index_add(1, index, entries)
+        return entries.new_zeros(entries.shape[0], len(self.data)).index_add(1, index, entries)
 
 
 class _Complements(NamedTuple):

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Proxy, Transformer
+from torch.fx import GraphModule, Node, Proxy, Transformer
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
@@ -45,7 +46,7 @@ def export(model: DerivativeModel | MultiOutputGP, return_std: bool = False) -> 
     Args:
         model: A `DerivativeGP`, `MultiSubmodel` or `MultiOutputGP`.
         return_std: Whether the module gives the mean and the standard deviation, as a pair. Then,
-            or with `Bounded`, it holds an N × N matrix for N rows, whatever the solver.
+            or with `Bounded`, it holds two N × N matrices for N rows, whatever the solver.
     """
     check_model(model)
     if model.batch_shape:
@@ -64,8 +65,10 @@ def export(model: DerivativeModel | MultiOutputGP, return_std: bool = False) -> 
     example = models[0].scaling.lower.repeat(models[0].data.dim + 1, 1).requires_grad_()
     predicted(example)  # fills what is cached, with real tensors
     traced = make_fx(predicted, tracing_mode="symbolic", _allow_non_fake_inputs=True)(example)
+    if is_concrete_int(traced.graph.find_nodes(op="placeholder")[0].meta["val"].shape[0]):
+        raise ValueError("The kernel or the mean fixes the number of points, as len(X) does.")
     with torch.no_grad():
-        return Exported(_Portable(traced).transform(), example.shape[1])
+        return Exported(_without_repeats(_Portable(traced).transform()), example.shape[1])
 
 
 def _moments(process: Process, X: Tensor, return_std: bool) -> list[Tensor]:
@@ -95,9 +98,26 @@ class _Portable(Transformer):
         return super().call_function(target, args, kwargs)
 
 
+def _without_repeats(traced: GraphModule) -> GraphModule:
+    """Means and variances take many of the same steps."""
+    graph, first = traced.graph, dict[Any, Node]()
+    steps = [node for node in graph.nodes if node.op in ("get_attr", "call_function")]
+    for node in () if any(step.is_impure() for step in steps) else steps:
+        key: Any = node.target, repr(node.args), repr(node.kwargs)
+        if node.op == "get_attr":
+            constant = getattr(traced, node.target)
+            key = constant.shape, constant.dtype, constant.numpy(force=True).tobytes()
+        node.replace_all_uses_with(first.setdefault(key, node))
+    graph.eliminate_dead_code()
+    return GraphModule(traced, graph)
+
+
 def _solved(A: Tensor, B: Tensor, upper: bool) -> Tensor:
-    identity = torch.ones_like(A[..., 0]).diag_embed()
-    return torch.matmul(torch.linalg.solve_triangular(A, identity, upper=upper), B)
+    """By the inverse, with a step of refinement, or the small variances of exact data are lost."""
+    A, identity = A.triu() if upper else A.tril(), torch.ones_like(A[..., 0]).diag_embed()
+    inverse = torch.linalg.solve_triangular(A, identity, upper=upper)
+    first = torch.matmul(inverse, B)
+    return first + torch.matmul(inverse, B - torch.matmul(A, first))
 
 
 def _distances(a: Tensor, b: Tensor, *_: Any) -> Tensor:
@@ -112,6 +132,7 @@ def _asinh(x: Tensor) -> Tensor:
 _REWRITTEN: dict[Any, Callable[..., Tensor]] = {
     aten.linalg_solve_triangular.default: _solved,
     aten._cdist_forward.default: _distances,
+    aten.addcmul_.default: torch.addcmul,
     aten.asinh.default: _asinh,
     aten.sinh.default: lambda x: (x.exp() - (-x).exp()) / 2,
     aten.cosh.default: lambda x: (x.exp() + (-x).exp()) / 2,

@@ -4,7 +4,6 @@ import copyreg
 from typing import Any
 
 import torch
-from torch import serialization
 
 from ..models import DerivativeGP, MultiOutputGP, MultiSubmodel
 from .contents import MODULES, check_version, contents_of, ensemble_from, groups_of, model_from
@@ -33,11 +32,12 @@ def unpickled(kind: str, parts: dict[str, Any]) -> DerivativeGP | MultiSubmodel 
 
 
 def _device_for(saved: str) -> torch.device:
-    """Where `torch.load` would put a tensor from there; or the CPU, if this machine lacks that."""
-    restore = serialization._get_restore_location(serialization._serialization_tls.map_location)
+    """Where `torch.load` is sending tensors from there; or the CPU, if this machine lacks that."""
+    sent = torch.serialization._serialization_tls.map_location
+    wanted = sent.get(saved, saved) if isinstance(sent, dict) else sent or saved
     try:
-        return restore(torch.UntypedStorage(1), saved).device
-    except RuntimeError:
+        return torch.empty(0, device="cpu" if callable(wanted) else wanted).device
+    except (AssertionError, RuntimeError):
         return torch.device("cpu")
 
 

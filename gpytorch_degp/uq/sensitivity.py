@@ -17,6 +17,8 @@ from .study import Inputs, Study, drawn_count
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+MAX_BARS, SPREAD = 20, "± 2 standard deviations"
+
 LISTED_DIRECTIONS = 2
 
 
@@ -36,9 +38,18 @@ class SobolIndices:
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Bars for the inputs, with the most important at the top."""
-        from ..plots.studies import plot_sobol
+        from ..plots.style import add_legend, axes_for, set_title
 
-        return plot_sobol(self, ax)
+        ax, total = axes_for(ax), self.total_order
+        order = np.argsort(total.value, kind="stable")[-MAX_BARS:]
+        places = np.arange(len(order))
+        for shift, name, each in (0.2, "on its own", self.first_order), (-0.2, "in total", total):
+            ax.barh(places + shift, each.value[order], 0.4, xerr=2 * each.std[order], label=name)
+        ax.set_yticks(places, [str((total.labels or [])[i]) for i in order])
+        ax.set_xlabel(f"share of the variance of {self.output}")
+        set_title(ax, f"Sobol indices, {SPREAD}")
+        add_legend(ax)
+        return ax
 
     def __repr__(self) -> str:
         columns = {"first order": self.first_order, "total order": self.total_order}
@@ -66,9 +77,17 @@ class ActiveSubspace:
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """The eigenvalues. A gap after the kth means that k directions carry the variation."""
-        from ..plots.studies import plot_eigenvalues
+        from ..plots.style import DECADE, axes_for, set_title
 
-        return plot_eigenvalues(self, ax)
+        ax, values = axes_for(ax), self.eigenvalues
+        places = np.arange(len(values.value))[:MAX_BARS]
+        ax.errorbar(places, values.value[places], 2 * values.std[places], fmt="o", capsize=3)
+        ax.set(xlabel="direction", xticks=places, ylabel=f"mean squared slope of {self.output}")
+        if (largest := values.value[0]) > 0:  # far below it is only rounding
+            ax.set_yscale("log")
+            ax.set_ylim(bottom=max(values.value[places].min() / DECADE, 1e-8 * largest))
+        set_title(ax, f"Eigenvalues, {SPREAD}")
+        return ax
 
     def __repr__(self) -> str:
         vectors, values = self.eigenvectors, self.eigenvalues.value

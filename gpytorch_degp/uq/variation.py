@@ -39,9 +39,19 @@ class Moments:
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """A histogram of the output, with its mean."""
-        from ..plots.studies import plot_moments
+        from ..plots.style import add_legend, axes_for, bins_for, set_title
 
-        return plot_moments(self, ax)
+        ax, mean = axes_for(ax), self.mean
+        ax.hist(self.sample, bins_for(ax, self.sample), color="C0", alpha=0.6)
+        ax.axvline(mean.value, color="k", label="mean")
+        reach = 2 * np.nan_to_num(mean.std, posinf=np.ptp(self.sample))
+        ax.axvspan(
+            mean.value - reach, mean.value + reach, color="k", alpha=0.2, label="its uncertainty"
+        )
+        ax.set(xlabel=self.output, ylabel="samples")
+        set_title(ax, f"mean {mean}", f"standard deviation {self.standard_deviation}")
+        add_legend(ax)
+        return ax
 
     def __repr__(self) -> str:
         names = "mean", "variance", "standard_deviation"
@@ -76,9 +86,18 @@ class FailureProbability(Estimate):
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """A histogram of the output, with the failures marked."""
-        from ..plots.studies import plot_failures
+        from ..plots.style import add_legend, axes_for, bins_for, set_title
 
-        return plot_failures(self, ax)
+        ax, sample = axes_for(ax), self.sample
+        failed, bins = self.failed, bins_for(ax, sample)
+        style: dict = {"color": ["C0", "C3"], "label": ["passes", "fails"], "alpha": 0.7}
+        ax.hist([sample[~failed], sample[failed]], bins, stacked=True, **style)
+        for limit in filter(np.isfinite, (self.below, self.above)):
+            ax.axvline(limit, color="k", linestyle="--", linewidth=1)
+        ax.set(xlabel=self.output, ylabel="samples", yscale="log")
+        set_title(ax, f"{self.event} = {self.value:.3g} ± {self.std:.2g}")
+        add_legend(ax)
+        return ax
 
     def __repr__(self) -> str:
         table = breakdown({self.event: Estimate(self.value, self.surrogate_std, self.sampling_std)})

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from gpytorch.kernels import MaternKernel
 
 from gpytorch_degp import DerivativeGP, MultiSubmodel, Partial, Trend, gradient, observe
 from gpytorch_degp.solvers import dense
@@ -8,6 +9,7 @@ from ..helpers import (
     VALUE,
     close,
     mean_derivative,
+    moments,
     normal,
     quiet_fit,
     raw_model,
@@ -132,6 +134,16 @@ def test_the_full_matrix_is_never_formed(monkeypatch):
     quiet_fit(ensemble, starts=1)
     assert ensemble.posterior(X_TEST).variance.isfinite().all()
     assert max(size[-1] for size in sizes) == 9
+
+
+def test_a_kernel_or_mean_that_is_assigned_to_the_ensemble_is_used():
+    X, y, G = sample(9, 2)
+    ensemble = MultiSubmodel(DerivativeGP(X, y, grad=G), GROUPS)
+    moments(ensemble, X_TEST)
+    ensemble.covar_module, ensemble.mean_module = MaternKernel(), Trend(1)
+    given = DerivativeGP(X, y, grad=G, covar_module=MaternKernel(), mean_module=Trend(1))
+    close(moments(ensemble, X_TEST), moments(MultiSubmodel(given, GROUPS), X_TEST))
+    assert ensemble.model.covar_module is ensemble.covar_module and quiet_fit(ensemble).converged
 
 
 def test_values_alone_and_derivatives_alone():

@@ -138,6 +138,19 @@ def test_only_what_is_asked_for_is_computed(kind, monkeypatch):
     assert model.posterior(X_TEST).mean.isfinite().all()
 
 
+def test_a_joint_sample_past_the_memory_is_refused_with_advice(monkeypatch):
+    monkeypatch.setattr("gpytorch_degp.solvers.memory.free_bytes", lambda device: 2**34)
+    with pytest.raises(MemoryError, match=r"40,000 rows.*draw_matheron_paths"):
+        well_conditioned().posterior(uniform(40_000, 2)).rsample()
+
+
+def test_a_joint_covariance_in_pieces_is_the_whole_one(monkeypatch):
+    model, operators = well_conditioned(), [*OPERATORS, Partial(0) - Partial(1)]
+    whole = model.posterior(X_TEST, operators=operators).distribution.covariance_matrix
+    monkeypatch.setattr("gpytorch_degp.inference.process.piece_size", lambda *_: 3)
+    close(model.posterior(X_TEST, operators=operators).distribution.covariance_matrix, whole)
+
+
 @KINDS
 def test_tiny_variances_have_no_floor(kind):
     X, y, G = sample(8, 2)

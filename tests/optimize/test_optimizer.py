@@ -49,6 +49,25 @@ def test_a_file_of_format_1_still_resumes():
     assert optimizer.ask(2).shape == (2, 2) and optimizer.result().fun == optimizer.history.y.min()
 
 
+def test_a_descent_in_a_file_of_format_1_proposes_what_it_did():
+    optimizer = Optimizer.load(Path(__file__).parents[1] / "saved/optimizer-1-local.pt")
+    optimizer.tell(X := optimizer.pending, *waves(X))
+    expected = [[1.48731146, 0.99998719], [1.52903673, 0.99312072]]
+    np.testing.assert_allclose(optimizer.ask(2), expected, atol=1e-6)
+
+
+def test_the_schema_has_the_whole_state(tmp_path):
+    optimizer = told(search="local")
+    optimizer.ask(2), optimizer.save(tmp_path / "state")
+    np.testing.assert_equal(plain(Optimizer.load(tmp_path / "state")), plain(optimizer))
+
+
+def plain(thing):
+    if isinstance(thing, list | tuple):
+        return list(map(plain, thing))
+    return {k: plain(v) for k, v in vars(thing).items()} if hasattr(thing, "__dict__") else thing
+
+
 def test_a_local_search_in_batches_converges():
     optimizer = told(search="local")
     for _ in range(15):

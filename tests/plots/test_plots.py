@@ -7,7 +7,17 @@ import pytest
 
 from gpytorch_degp import DerivativeGP, Directional, Partial, leave_one_out, observe, plots
 
-from .helpers import KINDS, build, close, moments, sample, smooth, tensor, uniform, well_conditioned
+from ..helpers import (
+    KINDS,
+    build,
+    close,
+    moments,
+    sample,
+    smooth,
+    tensor,
+    uniform,
+    well_conditioned,
+)
 
 
 @pytest.fixture

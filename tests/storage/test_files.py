@@ -1,26 +1,22 @@
-"""`save`, `load`, pickles and `export`."""
+"""`save`, `load` and pickles."""
 
-import copy
 import io
 import pickle
 import pickletools
-import subprocess
-import sys
-from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from gpytorch.kernels import RBFKernel, ScaleKernel
+from gpytorch import priors
+from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
 from gpytorch.priors import NormalPrior
 
-from gpytorch_degp import Partial, export, gradient, load, save
-from gpytorch_degp.models.multi_output import outputs_of
+from gpytorch_degp import Partial, load, save
 
 from .. import released
-from ..helpers import close, moments, quiet_fit, well_conditioned
-from .models import MODELS, fantasies, made, points_for, squash
+from ..helpers import close, moments, quiet_fit, run, well_conditioned
+from ..zoo import MODELS, fantasies, made, points_for, squash
 
-SAVED = Path(__file__).parents[1] / "saved"
 OWN_CODE = {
     "radial": lambda: {"covar_module": ScaleKernel(released.Cauchy())},
     "smooth": lambda: {"covar_module": ScaleKernel(released.Gaussian())},
@@ -40,13 +36,6 @@ def assert_same(found, model):
     )
     close(predictions(found), predictions(model))
     close(found.loss(), model.loss())
-
-
-def run(program, cwd):
-    result = subprocess.run(
-        [sys.executable, "-c", program], cwd=cwd, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -76,25 +65,6 @@ def test_a_loaded_model_is_fitted_as_the_original_is(tmp_path):
     assert quiet_fit(again, consider=()) == quiet_fit(model, consider=())
 
 
-@pytest.mark.parametrize(
-    ("version", "name"),
-    [
-        (1, "structure"),
-        (1, "ensemble"),
-        (1, "composed"),
-        (2, "knowing"),
-        (2, "outputs"),
-        (3, "vecchia"),
-    ],
-)
-def test_files_and_pickles_of_each_format_still_load(version, name):
-    expected = torch.load(SAVED / f"format-{version}-expected.pt", weights_only=True)[name]
-    for suffix in "pt", "pickle":
-        model = load(SAVED / f"format-{version}-{name}.{suffix}", trusted=suffix == "pickle")
-        found = [predictions(each) for each in outputs_of(model)]
-        close(torch.cat(found, -1), expected, 1e-6, 1e-5)
-
-
 def test_own_code_is_asked_for_by_name(tmp_path):
     save(made("radial"), path := tmp_path / "model")
     with pytest.raises(ValueError, match=r"code of your own, Cauchy.*Pass covar_module="):
@@ -103,7 +73,7 @@ def test_own_code_is_asked_for_by_name(tmp_path):
         load(path, covar_module=RBFKernel())
 
 
-def test_a_prior_on_the_model_is_pickled_and_its_loss_in_a_file_is_announced(tmp_path):
+def test_a_prior_that_is_code_is_pickled_and_its_loss_in_a_file_is_announced(tmp_path):
     model = made("default")
     model.likelihood.register_prior("level_prior", NormalPrior(0.0, 1.0), log_levels)
     assert_same(pickle.loads(pickle.dumps(model)), model)
@@ -113,7 +83,64 @@ def test_a_prior_on_the_model_is_pickled_and_its_loss_in_a_file_is_announced(tmp
 
 
 def log_levels(noise):
-    return noise.log_level
+    return noise.log_level[:2]
+
+
+def kernel_of(model):
+    return model.covar_module
+
+
+@pytest.mark.parametrize(
+    ("kind", "owner", "prior", "target"),
+    [
+        ("full", lambda m: m.covar_module.base_kernel, priors.GammaPrior(3, 6), "lengthscale"),
+        ("full", kernel_of, priors.SmoothedBoxPrior(0.1, 0.2), lambda m: m.base_kernel.lengthscale),
+        ("full", kernel_of, priors.HorseshoePrior(0.3), "raw_outputscale"),
+        ("full", lambda m: m.mean_module, priors.UniformPrior(-3.0, 5.0), "constant"),
+        ("full", lambda m: m.likelihood, priors.NormalPrior(0.0, 2.0), "log_level"),
+        (
+            "ensemble",
+            lambda m: m,
+            priors.LogNormalPrior(0.1, 2),
+            lambda m: m.covar_module.outputscale,
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_stock_priors_come_back_from_any_module(kind, owner, prior, target, tmp_path):
+    model = well_conditioned(kind)
+    before = model.loss()
+    owner(model).register_prior("my_belief", prior.double(), target)
+    assert model.loss() != before
+    save(model, tmp_path / "model")
+    for found in load(tmp_path / "model"), pickle.loads(pickle.dumps(model)):
+        assert_same(pickle.loads(pickle.dumps(found)), model)
+
+
+def test_a_prior_that_is_code_does_not_keep_the_default_kernel_from_loading(tmp_path):
+    model = well_conditioned()
+    model.covar_module.register_prior("root", NormalPrior(0, 1), lambda m: m.outputscale.sqrt())
+    with pytest.warns(UserWarning, match="root"):
+        save(model, tmp_path / "model")
+    close(predictions(load(tmp_path / "model")), predictions(model))
+
+
+def test_numpy_numbers_as_arguments(tmp_path):
+    kernel = MaternKernel(nu=np.float64(2.5), ard_num_dims=np.int64(2))
+    model = released.with_kernel(kernel, solver="vecchia", neighbours=np.int16(4))
+    save(model, tmp_path / "model")
+    assert torch.load(tmp_path / "model", weights_only=True)["neighbours"] == 4
+    assert_same(load(tmp_path / "model"), model)
+
+
+def test_a_model_that_would_not_load_is_refused_and_the_old_file_stays(tmp_path):
+    save(good := well_conditioned(), path := tmp_path / "model")
+    odd = released.with_kernel(RBFKernel())
+    odd.covar_module.register_buffer("extra", torch.ones(1))
+    with pytest.raises(ValueError, match=r"would not load.*extra"):
+        save(odd, path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert_same(load(path), good)
 
 
 def test_a_missing_folder_is_named(tmp_path):
@@ -165,24 +192,6 @@ def test_a_bad_file_gets_a_clear_error(spoil, message, tmp_path):
         load(path)
 
 
-RELEASED = torch.load(SAVED / "0.1-models.pt", weights_only=True)
-
-
-@pytest.mark.parametrize("name", [name for name in RELEASED if "pickle" in RELEASED[name]])
-def test_a_pickle_of_release_0_1_becomes_a_file(name, tmp_path):
-    (tmp_path / "old").write_bytes(RELEASED[name]["pickle"].numpy().tobytes())
-    save(load(tmp_path / "old", trusted=True), tmp_path / "new")
-    model = load(tmp_path / "new", **OWN_CODE.get(name, dict)())
-    found = moments(model, released.points_for(model), [Partial(), Partial(1)])
-    close(found, RELEASED[name]["expected"], atol=1e-6, rtol=1e-5)
-
-
-def test_a_model_that_release_0_1_gave_to_torch_save():
-    model = load(SAVED / "0.1-torch-save.pt", trusted=True)
-    found = moments(model, released.points_for(model), [Partial(), Partial(1)])
-    close(found, RELEASED["ensemble"]["expected"], atol=1e-6, rtol=1e-5)
-
-
 def test_a_new_process_loads_a_file(tmp_path):
     save(model := made("warped ensemble"), tmp_path / "model")
     torch.save([X := points_for(model), model.posterior(X).variance], tmp_path / "expected")
@@ -190,38 +199,3 @@ def test_a_new_process_loads_a_file(tmp_path):
 X, expected = torch.load("expected")
 torch.testing.assert_close(gpytorch_degp.load("model").posterior(X).variance, expected)"""
     run(program, tmp_path)
-
-
-WITHOUT_THE_PACKAGE = """
-import pathlib, sys, torch
-sys.modules.update(dict.fromkeys(["gpytorch_degp", "gpytorch", "botorch"]))
-for path in pathlib.Path().glob("*.pt2"):
-    mean, (X, expected) = torch.export.load(path).module(), torch.load(path.with_suffix(".pt"))
-    for n in 1, X.shape[1], len(X):
-        points = X[-n:].clone().requires_grad_()
-        values = mean(points)
-        found = torch.column_stack([values, *torch.autograd.grad(values.sum(), points)])
-        torch.testing.assert_close(found, expected[-n:], atol=1e-6, rtol=1e-6, msg=path.name)
-"""
-
-
-@pytest.mark.parametrize(
-    "names",
-    [
-        ["every term", "logarithm", "values", "hessians", "span", "trend", "conditioned"],
-        ["rq", "matern", "composed", "smooth", "warped", "feature map", "warped ensemble"],
-    ],
-    ids=["default kernel", "others"],
-)
-def test_an_exported_mean_runs_without_the_package(names, tmp_path):
-    for name in names:
-        model = made(name)
-        X = torch.cat([points_for(model, 11), model.train_X[:1]])
-        expected = model.posterior(X, operators=[Partial(), *gradient(X.shape[1])]).mean
-        frozen = export(model)
-        model.covar_module.raw_outputscale.data += 1
-        close(copy.deepcopy(frozen)(X), expected[:, 0], 1e-7)
-        program = torch.export.export(frozen, (X[:5],), dynamic_shapes=[{0: torch.export.Dim("n")}])
-        torch.export.save(program, tmp_path / f"{name}.pt2")
-        torch.save([X, expected], tmp_path / f"{name}.pt")
-    run(WITHOUT_THE_PACKAGE, tmp_path)

@@ -1,13 +1,10 @@
-"""What BoTorch, GPyTorch, scikit-learn and the process expect of a model."""
+"""What BoTorch, GPyTorch and the process expect of a model."""
 
 import io
 import subprocess
 import sys
 import unittest
-import warnings
 
-import numpy as np
-import pandas as pd
 import pytest
 import torch
 from botorch.cross_validation import loo_cv
@@ -16,14 +13,9 @@ from botorch.models import ModelListGP
 from gpytorch.kernels import ConstantKernel, RBFKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood, LeaveOneOutPseudoLikelihood
 from gpytorch.test.base_kernel_test_case import BaseKernelTestCase
-from sklearn.model_selection import cross_val_score
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import MinMaxScaler, StandardScaler
-from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from gpytorch_degp import DerivativeGP, DerivativeKernel, Partial, fit, gradient
 from gpytorch_degp.fitting import progress
-from gpytorch_degp.sklearn import DerivativeGPRegressor
 
 from ..helpers import close, fitted, normal, sample, tensor, uniform, well_conditioned
 
@@ -150,33 +142,3 @@ def test_the_bar_only_shows_in_a_terminal_and_if_wanted(stream, wanted, shown, m
     monkeypatch.setattr(sys, "stderr", stream)
     fit(DerivativeGP(X[:4], Y[:4], warp=None), consider=(), progress=wanted)
     assert bool(stream and "losses" in stream.getvalue()) == shown
-
-
-# The checks are of the interface, and fit some hundred times, so the search is kept short.
-@parametrize_with_checks([DerivativeGPRegressor(warp=None, output_warp=None, consider=())])
-def test_the_estimator_checks(estimator, check):
-    check(estimator)
-
-
-def test_cross_validation_slices_the_gradients():
-    frame, slopes = (pd.DataFrame(a.numpy(), columns=["a", "b"]) for a in (X, G))
-    scores = [
-        cross_val_score(DerivativeGPRegressor(), frame, Y.numpy(), cv=2, params=params).min()
-        for params in ({"grad": slopes[["b", "a"]]}, {})
-    ]
-    assert scores[0] > 0.999 > scores[1]
-
-
-@pytest.mark.parametrize("scaler", [StandardScaler, MinMaxScaler])
-def test_raw_gradients_after_a_scaler_are_caught(scaler):
-    pipeline = make_pipeline(scaler(), DerivativeGPRegressor())
-    with pytest.raises(ValueError, match=f"output of a {scaler.__name__}.*Pipeline"):
-        pipeline.fit(10 * X.numpy(), Y.numpy(), derivativegpregressor__grad=G.numpy() / 10)
-
-
-def test_gradients_that_were_scaled_too_are_taken():
-    scaler = StandardScaler().fit(X.numpy())
-    with warnings.catch_warnings(action="error"):
-        regressor = DerivativeGPRegressor().fit(scaler.transform(X), Y, G.numpy() * scaler.scale_)
-    mean, std = regressor.predict(scaler.transform(X[:3]), return_std=True)
-    np.testing.assert_allclose([mean, std], [Y[:3], np.zeros(3)], atol=1e-3)

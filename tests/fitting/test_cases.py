@@ -9,8 +9,7 @@ from gpytorch.means import ZeroMean
 
 from gpytorch_degp import DerivativeGP, Observed, Partial, Trend, gradient, observe
 
-from .cases import CASES
-from .helpers import (
+from ..helpers import (
     VALUE,
     close,
     mean_derivative,
@@ -20,6 +19,7 @@ from .helpers import (
     tensor,
     with_lengthscale,
 )
+from .cases import CASES
 
 SLACK = 1.15
 

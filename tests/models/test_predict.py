@@ -16,7 +16,7 @@ from gpytorch_degp.models.posterior import Posterior
 
 from .. import released
 from ..helpers import KINDS, close, fitted, moments, quiet_fit, rmse, sample, tensor, uniform
-from .models import DEFAULT_KERNEL, made, points_for
+from ..zoo import DEFAULT_KERNEL, made, points_for
 
 
 @pytest.mark.parametrize("name", [*DEFAULT_KERNEL, "span", "trend", "ensemble", "matern"])

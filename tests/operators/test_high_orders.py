@@ -8,9 +8,9 @@ from gpytorch_degp.kernels import covariance
 from gpytorch_degp.operators.rows import Rows
 from gpytorch_degp.prior.terms import Form
 
-from ..handover.models import made, points_for, with_terms
 from ..helpers import close, mean_derivative, normal
 from ..released import with_kernel
+from ..zoo import made, points_for, with_terms
 
 MIXED, RAYS = Partial(0, 0, 0, 1), Directional(*normal(2, 2)[[0, 1, 0, 0]])
 CASES = {

@@ -13,21 +13,18 @@ import torch
 
 from gpytorch_degp import Partial, gradient
 
-from . import released
-from .helpers import (
+from ..helpers import (
     KINDS,
     build,
     close,
     fitted,
     moments,
     normal,
-    quiet_fit,
     sample,
     uniform,
     well_conditioned,
 )
 
-SAVED = Path(__file__).parent / "saved"
 X, Y, G = sample(12, 2, f=lambda X: (X[:, 0] + 0.05).log() * (1 + X[:, 1]))
 G = G + 0.05 * normal(12, 2)
 TEST, OPERATORS = uniform(5, 2, seed=1), [Partial(), *gradient(2)]
@@ -65,38 +62,6 @@ def test_predictions_are_preserved(kind, copied):
     expected = moments(model, TEST, OPERATORS)
     model.loss().backward()
     close(moments(copied(model, kind), TEST, OPERATORS), expected)
-
-
-@KINDS
-def test_a_state_saved_by_release_0_1_still_loads(kind):
-    saved = torch.load(SAVED / f"0.1-{kind}.pt", weights_only=True)
-    model = build(kind, saved["X"], saved["y"], grad=saved["grad"])
-    model.load_state_dict(saved["state"])
-    close(moments(model, saved["test"], OPERATORS), saved["expected"], atol=1e-6, rtol=1e-5)
-
-
-RELEASED = torch.load(SAVED / "0.1-models.pt", weights_only=True)
-
-
-def assert_predicts_as_released(model, name):
-    found = moments(model, released.points_for(model), [Partial(), Partial(1)])
-    close(found, RELEASED[name]["expected"], atol=1e-6, rtol=1e-5)
-
-
-@pytest.mark.parametrize("name", released.MODELS)
-def test_every_kind_of_state_from_release_0_1_loads_and_can_be_saved_again(name):
-    model, again = released.MODELS[name](), released.MODELS[name]()
-    model.load_state_dict(RELEASED[name]["state"])
-    assert_predicts_as_released(model, name)
-    again.load_state_dict(model.state_dict())
-    assert_predicts_as_released(again, name)
-
-
-@pytest.mark.parametrize("name", [name for name in RELEASED if "pickle" in RELEASED[name]])
-def test_a_model_pickled_by_release_0_1_loads_and_can_be_fitted(name):
-    model = pickle.loads(RELEASED[name]["pickle"].numpy().tobytes())
-    assert_predicts_as_released(model, name)
-    assert quiet_fit(model, consider=()).converged
 
 
 def set_lengthscale(model):
@@ -159,4 +124,4 @@ def test_a_model_says_that_it_is_not_fitted():
 
 
 def test_no_global_setting_changes():
-    subprocess.run([sys.executable, "-c", SETTINGS], check=True, cwd=SAVED.parents[1])
+    subprocess.run([sys.executable, "-c", SETTINGS], check=True, cwd=Path(__file__).parents[2])

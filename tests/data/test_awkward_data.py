@@ -9,7 +9,7 @@ import torch
 
 from gpytorch_degp import Observed, Partial, gradient
 
-from .helpers import (
+from ..helpers import (
     KINDS,
     build,
     close,

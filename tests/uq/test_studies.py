@@ -12,8 +12,8 @@ from scipy import stats
 
 from gpytorch_degp import MultiOutputGP, Partial, laplacian, uq
 
-from .handover.models import made, points_for
-from .helpers import VALUE, close, differentiate, fitted, raw_model, sample, tensor, with_gradient
+from ..helpers import VALUE, close, differentiate, fitted, raw_model, sample, tensor, with_gradient
+from ..zoo import made, points_for
 
 NAMES = ["a", "b", "c"]
 INPUTS = {"c": 0.5, "b": stats.Uniform(a=0, b=1), "a": stats.uniform(0, 1)}

@@ -22,8 +22,8 @@ from gpytorch_degp import (
 )
 from gpytorch_degp.prior.terms import Form
 
-from .. import released
-from ..helpers import normal, sample, uniform
+from . import released
+from .helpers import normal, sample, uniform
 
 
 def squash(X):

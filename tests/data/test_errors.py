@@ -6,7 +6,7 @@ from gpytorch.kernels import MaternKernel, RBFKernel
 
 from gpytorch_degp import DerivativeGP, Directional, Observed, Partial, Trend, fit, observe
 
-from .helpers import KINDS, normal, sample, smooth, well_conditioned
+from ..helpers import KINDS, normal, sample, smooth, well_conditioned
 
 X, Y, G = sample(6, 3)
 

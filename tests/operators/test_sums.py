@@ -19,7 +19,6 @@ from gpytorch_degp import (
     observe,
 )
 
-from ..handover.models import made, points_for
 from ..helpers import (
     VALUE,
     autograd_covariance,
@@ -37,6 +36,7 @@ from ..helpers import (
     uniform,
     with_lengthscale,
 )
+from ..zoo import made, points_for
 
 PARTS = [VALUE, Partial(0), Partial(1, 1), Directional([0.3, -1.2])]
 

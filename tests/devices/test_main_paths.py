@@ -1,6 +1,8 @@
-"""Everything runs on the data's device."""
+"""Everything runs on the data's device: a GPU, or else the pretend one."""
 
 import contextlib
+import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -32,9 +34,10 @@ from gpytorch_degp.acquisition import (
     qDerivativeVarianceReduction,
 )
 from gpytorch_degp.inference.vecchia import method as vecchia
+from gpytorch_degp.solvers import blocked, dense
 
-from .handover.models import MODELS, made, points_for
-from .helpers import (
+from .. import released
+from ..helpers import (
     KINDS,
     build,
     close,
@@ -45,9 +48,12 @@ from .helpers import (
     uniform,
     well_conditioned,
 )
+from ..zoo import MODELS, made, points_for
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+DEVICE = "pretend:0" if "tests.devices.pretend" in sys.modules else "cuda:0"
+pytestmark = pytest.mark.skipif(
+    DEVICE == "cuda:0" and not torch.cuda.is_available(), reason="test_pretend runs these"
+)
 
 SETUPS = {  # the kind of model, n, d and its options
     "dense": ("full", 8, 2, dict),
@@ -67,52 +73,46 @@ SETUPS = {  # the kind of model, n, d and its options
 }
 
 
-def elsewhere(device):
-    """On the CPU, a tensor made with no device lands on `meta`, and so fails as on a GPU."""
-    return torch.device("meta") if device == "cpu" else contextlib.nullcontext()
-
-
-def results(name, device, context):
+def results(name, device):
     kind, n, d, options = SETUPS[name]
     X, y, G, test = (part.to(device) for part in (*sample(n, d), sample(4, d, 1)[0]))
-    options = options()
-    with context:
-        model = build(kind, X, y, grad=G, **options)
-        (loss := model.loss()).backward()
-        operators = [Partial(), Partial(0, 1), Directional(test)]
-        joint = model.posterior(test, None, True, None, operators).distribution.covariance_matrix
-        found = [loss, moments(model, test, operators), joint, leave_one_out(model).mean]
-        found.append(most_uncertain_direction(model, test))
-    assert all(result.device.type == device for result in found)
+    model = build(kind, X, y, grad=G, **options())
+    (loss := model.loss()).backward()
+    operators = [Partial(), Partial(0, 1), Directional(test)]
+    joint = model.posterior(test, None, True, None, operators).distribution.covariance_matrix
+    found = [loss, moments(model, test, operators), joint, leave_one_out(model).mean]
+    found += [most_uncertain_direction(model, test), next(model.covar_module.parameters()).grad]
+    assert all(result.device == X.device for result in found)
     return [result.cpu() for result in found]
 
 
-@DEVICES
 @pytest.mark.parametrize("name", SETUPS)
-def test_models_and_solvers(device, name):
-    expected = results(name, "cpu", contextlib.nullcontext())
-    for actual, wanted in zip(results(name, device, elsewhere(device)), expected, strict=True):
+def test_models_and_solvers(name, monkeypatch):
+    expected = results(name, "cpu")
+    monkeypatch.setattr(dense, "GPU_WORKSPACE", 2**18)  # so that there are several tiles,
+    monkeypatch.setattr(blocked, "GPU_BLOCK", 100)  # and several blocks of the factor
+    monkeypatch.setattr(dense, "upper_tiles", tiles := Mock(wraps=dense.upper_tiles))
+    for actual, wanted in zip(results(name, DEVICE), expected, strict=True):
         close(actual, wanted, atol=1e-4, rtol=1e-3)
+    if name == "tiles":
+        assert len(list(tiles(*tiles.call_args.args))) > 3
 
 
-@DEVICES
 @KINDS
-def test_fitting_and_checking(device, kind):
-    X, y, G = (part.to(device) for part in sample(8, 2))
-    with elsewhere(device):
-        model = build(kind, X, y, grad=G, derivatives=observe(smooth, X[:2], hessian(2)))
-        quiet_fit(model)
-        assert not check_gradients(model).inputs and "8 values" in repr(model)
-        assert (model.posterior(X).mean[:, 0] - y).abs().max() < 1e-4
+def test_fitting_and_checking(kind):
+    X, y, G = (part.to(DEVICE) for part in sample(8, 2))
+    model = build(kind, X, y, grad=G, derivatives=observe(smooth, X[:2], hessian(2)))
+    quiet_fit(model)
+    assert not check_gradients(model).inputs and "8 values" in repr(model)
+    assert (model.posterior(X).mean[:, 0] - y).abs().max() < 1e-4
 
 
-@DEVICES
-def test_fitting_patches_and_studying(device, monkeypatch):
+def test_fitting_patches_and_studying(monkeypatch):
     monkeypatch.setattr(vecchia, "SUBSET_ROWS", 0)
     monkeypatch.setattr(vecchia, "PATCHES", (4, 4))
-    X, y, G = (part.to(device) for part in sample(150, 2))
+    X, y, G = (part.to(DEVICE) for part in sample(150, 2))
     y[7] = -999
-    with elsewhere(device), pytest.warns(DistrustWarning):
+    with pytest.warns(DistrustWarning):
         model = build("full", X, y, grad=G, solver="vecchia", neighbours=8)
         assert quiet_fit(model, consider=["additive"]).distrusted_rows == [7]
         assert leave_one_out(model).rmse < 0.01
@@ -120,22 +120,20 @@ def test_fitting_patches_and_studying(device, monkeypatch):
             assert "nan" not in repr(study(model, [stats.uniform()] * 2, samples=64))
 
 
-@DEVICES
-def test_acquisition(device):
-    X, y, G = (part.to(device) for part in sample(8, 2))
+def test_acquisition():
+    X, y, G = (part.to(DEVICE) for part in sample(8, 2))
     model, candidates = build("full", X, y, grad=G), (X[None, :3] + 0.1).requires_grad_()
     acquisitions = [
         (LogExpectedImprovement(model, y.max()), 1),
         (qDerivativeKnowledgeGradient(model, 2, IIDNormalSampler(torch.Size([2]), seed=0)), 3),
         (qDerivativeVarianceReduction(model, X + 0.05), 2),
     ]
-    with elsewhere(device):
-        values = [acquisition(candidates[:, :q]) for acquisition, q in acquisitions]
-        values.append(draw_matheron_paths(model, torch.Size([2]))(candidates[0]))
-        updated = model.condition_on_observations(candidates[0].detach(), y[:3], grad=G[:3])
-        values.append(updated.posterior(candidates).mean)
-        for value in values:
-            assert torch.autograd.grad(value.sum(), candidates)[0].isfinite().all()
+    values = [acquisition(candidates[:, :q]) for acquisition, q in acquisitions]
+    values.append(draw_matheron_paths(model, torch.Size([2]))(candidates[0]))
+    updated = model.condition_on_observations(candidates[0].detach(), y[:3], grad=G[:3])
+    values.append(updated.posterior(candidates).mean)
+    for value in values:
+        assert torch.autograd.grad(value.sum(), candidates)[0].isfinite().all()
 
 
 def everything(model, X):
@@ -150,29 +148,26 @@ def everything(model, X):
     return [*found, moments(updated, X[1:]), leave_one_out(model).mean]
 
 
-@DEVICES
 @pytest.mark.parametrize("name", MODELS)
-def test_every_kind_of_model(device, name):
+def test_every_kind_of_model(name):
     model, X = made(name), points_for(made(name))
     expected = everything(made(name), X)
-    model, X = model.to(device), X.to(device)
-    with elsewhere(device):
-        found = everything(model, X)
-        with contextlib.suppress(NotImplementedError):  # some kernels have no known spectrum
-            assert draw_matheron_paths(model, torch.Size([2]))(X).isfinite().all()
+    model, X = model.to(DEVICE), X.to(DEVICE)
+    found = everything(model, X)
+    with contextlib.suppress(NotImplementedError):  # some kernels have no known spectrum
+        assert draw_matheron_paths(model, torch.Size([2]))(X).isfinite().all()
     for actual, wanted in zip(found, expected, strict=True):
-        assert actual.device.type == device
+        assert actual.device == X.device
         close(actual.cpu(), wanted, atol=1e-4 * float(wanted.detach().abs().max()) + 1e-7, rtol=0)
 
 
-@needs_cuda
 def test_handing_over_from_a_gpu(tmp_path):
-    X, y, G = (part.cuda() for part in sample(10, 2))
+    X, y, G = (part.to(DEVICE) for part in sample(10, 2))
     model = MultiOutputGP(X, torch.stack([y, -y], -1), grad=torch.stack([G, -G], -2))
     quiet_fit(model)
     test = uniform(5, 2, seed=1)
     expected = model.predict(test.numpy())
-    close(export(model)(test.cuda()).cpu(), expected, atol=1e-4)
+    close(export(model)(test.to(DEVICE)).cpu(), expected, atol=1e-4)
     close(torch.from_numpy(model[0].predict(test[0].numpy())), expected[:1, 0], atol=1e-4)
     save(model, tmp_path / "model")
     close(torch.from_numpy(load(tmp_path / "model").predict(test)), expected, atol=1e-4)
@@ -180,10 +175,29 @@ def test_handing_over_from_a_gpu(tmp_path):
     plots.plot_surface(model[0]), plots.plot_slice(model[0]), plots.plot_leave_one_out(model[0])
 
 
-@needs_cuda
 @KINDS
 def test_moving_between_devices(kind):
     model, X = well_conditioned(kind), sample(4, 2, 1)[0]
     expected = moments(model, X)
-    close(moments(model.cuda(), X.cuda()).cpu(), expected, atol=1e-7)
+    close(moments(model.to(DEVICE), X.to(DEVICE)).cpu(), expected, atol=1e-7)
     close(moments(model.cpu(), X), expected)
+
+
+def test_a_pickle_returns_to_its_device_unless_it_is_sent_elsewhere(tmp_path):
+    torch.save(model := made("radial").to(DEVICE), path := tmp_path / "model")
+    X = points_for(made("radial"))
+    expected = moments(model, X.to(DEVICE)).cpu()
+    close(moments(torch.load(path, weights_only=False), X.to(DEVICE)).cpu(), expected)
+    for opened in torch.load(path, "cpu", weights_only=False), load(path, trusted=True):
+        close(moments(opened, X), expected)
+
+
+def test_an_export_with_categories_moves():
+    X = points_for(model := released.metals())
+    found = export(model, return_std=True).to(DEVICE)(X.to(DEVICE))
+    close(torch.stack(found).cpu(), moments(model, X)[..., 0], atol=1e-6)
+
+
+def test_a_tensor_that_is_left_on_the_cpu_is_noticed():
+    with pytest.raises(RuntimeError, match=r"(?i)cpu"):
+        torch.ones(2, device=DEVICE) + torch.ones(2)

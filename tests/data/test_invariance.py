@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gpytorch_degp import Directional, Observed, Partial, gradient, hessian, observe
 
-from .helpers import KINDS, build, close, moments, sample, smooth, tensor, uniform
+from ..helpers import KINDS, build, close, moments, sample, smooth, tensor, uniform
 
 SEEDS = st.integers(0, 10**6)
 OPERATORS = [Partial(), *gradient(2)]

@@ -31,7 +31,6 @@ from gpytorch_degp.inference.vecchia import method as vecchia
 from gpytorch_degp.prior.terms import Form
 from gpytorch_degp.solvers import batches
 
-from ..handover.models import EVERY_TERM, with_terms
 from ..helpers import (
     VALUE,
     autograd_covariance,
@@ -46,6 +45,7 @@ from ..helpers import (
     smooth,
     uniform,
 )
+from ..zoo import EVERY_TERM, with_terms
 
 
 def with_gradients(n=9, d=2, **options):

@@ -1,0 +1,115 @@
+"""What users stored with each release. The files in `saved` are never regenerated."""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+from gpytorch_degp import DerivativeGP, Partial, gradient, load, save
+from gpytorch_degp.models.multi_output import outputs_of
+
+from . import released
+from .helpers import KINDS, build, close, moments, quiet_fit, sample
+from .storage.test_files import OWN_CODE, predictions
+
+SAVED, OPERATORS = Path(__file__).parent / "saved", [Partial(), *gradient(2)]
+RELEASED = torch.load(SAVED / "0.1-models.pt", weights_only=True)
+RELEASED_0_2 = torch.load(SAVED / "0.2-models.pt", weights_only=True)
+
+
+@KINDS
+def test_a_state_saved_by_release_0_1_still_loads(kind):
+    saved = torch.load(SAVED / f"0.1-{kind}.pt", weights_only=True)
+    model = build(kind, saved["X"], saved["y"], grad=saved["grad"])
+    model.load_state_dict(saved["state"])
+    close(moments(model, saved["test"], OPERATORS), saved["expected"], atol=1e-6, rtol=1e-5)
+
+
+def assert_predicts_as_released(model, name):
+    found = moments(model, released.points_for(model), [Partial(), Partial(1)])
+    close(found, RELEASED[name]["expected"], atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", released.MODELS)
+def test_every_kind_of_state_from_release_0_1_loads_and_can_be_saved_again(name):
+    model, again = released.MODELS[name](), released.MODELS[name]()
+    model.load_state_dict(RELEASED[name]["state"])
+    assert_predicts_as_released(model, name)
+    again.load_state_dict(model.state_dict())
+    assert_predicts_as_released(again, name)
+
+
+@pytest.mark.parametrize("name", [name for name in RELEASED if "pickle" in RELEASED[name]])
+def test_a_model_pickled_by_release_0_1_loads_and_can_be_fitted(name):
+    model = pickle.loads(RELEASED[name]["pickle"].numpy().tobytes())
+    assert_predicts_as_released(model, name)
+    assert quiet_fit(model, consider=()).converged
+
+
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [
+        (1, "structure"),
+        (1, "ensemble"),
+        (1, "composed"),
+        (2, "knowing"),
+        (2, "outputs"),
+        (3, "vecchia"),
+    ],
+)
+def test_files_and_pickles_of_each_format_still_load(version, name):
+    expected = torch.load(SAVED / f"format-{version}-expected.pt", weights_only=True)[name]
+    for suffix in "pt", "pickle":
+        model = load(SAVED / f"format-{version}-{name}.{suffix}", trusted=suffix == "pickle")
+        found = [predictions(each) for each in outputs_of(model)]
+        close(torch.cat(found, -1), expected, 1e-6, 1e-5)
+
+
+@pytest.mark.parametrize("name", [name for name in RELEASED if "pickle" in RELEASED[name]])
+def test_a_pickle_of_release_0_1_becomes_a_file(name, tmp_path):
+    (tmp_path / "old").write_bytes(RELEASED[name]["pickle"].numpy().tobytes())
+    save(load(tmp_path / "old", trusted=True), tmp_path / "new")
+    model = load(tmp_path / "new", **OWN_CODE.get(name, dict)())
+    found = moments(model, released.points_for(model), [Partial(), Partial(1)])
+    close(found, RELEASED[name]["expected"], atol=1e-6, rtol=1e-5)
+
+
+def test_a_model_that_release_0_1_gave_to_torch_save():
+    model = load(SAVED / "0.1-torch-save.pt", trusted=True)
+    found = moments(model, released.points_for(model), [Partial(), Partial(1)])
+    close(found, RELEASED["ensemble"]["expected"], atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", RELEASED_0_2)
+def test_files_pickles_and_states_of_release_0_2(name, tmp_path):
+    saved, path = RELEASED_0_2[name], tmp_path / "model"
+    path.write_bytes(saved["file"].numpy().tobytes())
+    models = [load(path), pickle.loads(saved["pickle"].numpy().tobytes())]
+    save(models[0], path)
+    models.append(load(path))
+    if "state" in saved:
+        models.append(released.MODELS_0_2[name]())
+        models[-1].load_state_dict(saved["state"])
+        for model in models:
+            assert (model.described(), model.distrusted()) == (saved["words"], saved["distrusted"])
+    for model in models:
+        close(moments(model, saved["X"], [Partial(), Partial(1)]), saved["expected"], 1e-6, 1e-5)
+        assert len(list(model.named_priors())) == (name == "priors")
+
+
+def test_other_objects_that_were_pickled_with_release_0_2():
+    parts, (X, y, _) = pickle.loads((SAVED / "0.2-parts.pickle").read_bytes()), sample(10, 2)
+    options = {"mean_module": parts["trend"], "covar_module": parts["kernel"].base_kernel}
+    bound = parts["bounded"].sides[0]
+    model = DerivativeGP(X[:0], y[:0], derivatives=[parts["observed"]], **options)
+    close(model.posterior(X, operators=parts["observed"].operator).mean[:, 0], y, 1e-3)
+    assert (bound.operator, parts["mean"].operators) == (Partial(0), [Partial()])
+    assert parts["report"].converged and parts["validation"].rmse > 0
+
+
+def test_a_pickle_of_release_0_2_from_a_gpu_opens_without_one():
+    pickled = RELEASED_0_2["additive"]["pickle"].numpy().tobytes()
+    from_gpu = pickled.replace(b"\x8c\x03cpu", b"\x8c\x03xpu")  # as long, so the frames hold
+    assert from_gpu != pickled
+    close(predictions(pickle.loads(from_gpu)), RELEASED_0_2["additive"]["expected"], 1e-6, 1e-5)

@@ -1,0 +1,47 @@
+"""`DerivativeGPRegressor`."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MinMaxScaler, StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from gpytorch_degp.sklearn import DerivativeGPRegressor
+
+from .helpers import sample
+
+X, Y, G = sample(15, 2)
+
+
+# The checks are of the interface, and fit some hundred times, so the search is kept short.
+@parametrize_with_checks([DerivativeGPRegressor(warp=None, output_warp=None, consider=())])
+def test_the_estimator_checks(estimator, check):
+    check(estimator)
+
+
+def test_cross_validation_slices_the_gradients():
+    frame, slopes = (pd.DataFrame(a.numpy(), columns=["a", "b"]) for a in (X, G))
+    scores = [
+        cross_val_score(DerivativeGPRegressor(), frame, Y.numpy(), cv=2, params=params).min()
+        for params in ({"grad": slopes[["b", "a"]]}, {})
+    ]
+    assert scores[0] > 0.999 > scores[1]
+
+
+@pytest.mark.parametrize("scaler", [StandardScaler, MinMaxScaler])
+def test_raw_gradients_after_a_scaler_are_caught(scaler):
+    pipeline = make_pipeline(scaler(), DerivativeGPRegressor())
+    with pytest.raises(ValueError, match=f"output of a {scaler.__name__}.*Pipeline"):
+        pipeline.fit(10 * X.numpy(), Y.numpy(), derivativegpregressor__grad=G.numpy() / 10)
+
+
+def test_gradients_that_were_scaled_too_are_taken():
+    scaler = StandardScaler().fit(X.numpy())
+    with warnings.catch_warnings(action="error"):
+        regressor = DerivativeGPRegressor().fit(scaler.transform(X), Y, G.numpy() * scaler.scale_)
+    mean, std = regressor.predict(scaler.transform(X[:3]), return_std=True)
+    np.testing.assert_allclose([mean, std], [Y[:3], np.zeros(3)], atol=1e-3)
