@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Python compiles what it imports, once, which is far less than pip would compile.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs gpu
 
@@ -29,5 +31,5 @@ gpu:
 $(VENV)/%.installed: pyproject.toml constraints.txt
 	@echo "Installing into $(VENV), which takes a few minutes the first time."
 	@$(PYTHON) -m venv $(VENV)
-	@$(BIN)/pip install -qq --disable-pip-version-check -c constraints.txt -e ".[$*]"
+	@$(BIN)/pip install -qq --no-compile --disable-pip-version-check -c constraints.txt -e ".[$*]"
 	@touch $@

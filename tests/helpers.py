@@ -81,6 +81,17 @@ def fitted(kind, *args, consider=None, **options):
     return model
 
 
+def plain_fit(model, *args, **options):
+    """`fit` without its search through terms and warps. It still decides on noise and trust."""
+    model.warp.automatic = model.chooses_output_warp = False
+    return quiet_fit(model, *args, consider=(), **options)
+
+
+def plainly_fitted(kind, *args, **options):
+    plain_fit(model := build(kind, *args, **options))
+    return model
+
+
 def moments(model, X, operators=None):
     posterior = model.posterior(X, operators=operators)
     return torch.stack([posterior.mean, posterior.variance.sqrt()])

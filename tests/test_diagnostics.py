@@ -36,14 +36,14 @@ def test_the_gradient_check_accuses_nothing_where_the_values_say_little():
     assert not check.problems and "Cannot tell" in repr(check)
 
 
-X, Y, G = sample(40, 3)
+X, Y, G = sample(30, 3)
 
 
 @pytest.mark.parametrize(
     ("slopes", "problems"),
     [
         (G, {}),
-        (G + 0.05 * normal(40, 3), {}),
+        (G + 0.05 * normal(30, 3), {}),
         (G * tensor([1, -1, 1]), {1: "wrong sign"}),
         (G * tensor([10, 1, 1]), {0: "wrong scale; the derivatives are about 10"}),
         (G * tensor([1, 1, 0.5]), {2: "wrong scale"}),

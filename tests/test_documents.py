@@ -1,6 +1,8 @@
 """The examples in the README, the manual and the tutorials run as written."""
 
+import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -9,6 +11,7 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
+from jupyter_client import KernelManager
 
 ROOT = Path(__file__).parents[1]
 
@@ -27,17 +30,26 @@ def name(path):
     return path.name
 
 
+@pytest.fixture(scope="module")
+def kernel():
+    """One for all the notebooks, since its imports take longer than most of them."""
+    manager = KernelManager()
+    manager.start_kernel(env={k: v for k, v in os.environ.items() if k != "MPLBACKEND"})
+    yield manager
+    manager.shutdown_kernel(now=True)
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("tutorials/*.ipynb")), ids=name)
-def test_tutorials(path, monkeypatch):
-    monkeypatch.delenv("MPLBACKEND")
+def test_tutorials(path, kernel):
     notebook = nbformat.read(path, as_version=4)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))
 
     def pictures():
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
         return sum("image/png" in output.get("data", {}) for output in outputs)
 
     committed = pictures()
-    nbclient.execute(notebook, timeout=300)
+    nbclient.execute(notebook, km=kernel, timeout=300)
     assert pictures() == committed > 0
 
 
@@ -47,8 +59,10 @@ def test_the_manual(page, tmp_path, monkeypatch):
     exec("\n".join(blocks(page)), {})
 
 
-def test_the_demo(tmp_path):
-    lines = run(sys.executable, ROOT / "examples/engine.py", cwd=tmp_path).splitlines()
+def test_the_demo(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(ROOT / "examples/engine.py", run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()
     values_only, full, ensemble = (float(line.split()[-2]) for line in lines[1:4])
     assert max(full, ensemble) < values_only / 2 and (tmp_path / "demo.png").exists()
 

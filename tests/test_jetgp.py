@@ -16,7 +16,7 @@ from gpytorch_degp import (
 from gpytorch_degp.jetgp import from_jetgp
 
 from .fitting.cases import CASES
-from .helpers import close, moments, normal, quiet_fit, rmse, sample, smooth
+from .helpers import close, moments, normal, plain_fit, rmse, sample, smooth
 
 FIRST = [[[[1, 1]], [[2, 1]]]]
 
@@ -103,7 +103,7 @@ def test_kernel_names(name, kind, kernel_type, count):
     X, y, G = sample(12, 2)
     options = {"kernel": name, "kernel_type": kernel_type, "smoothness_parameter": 2}
     model = from_jetgp(X, [y, *G.mT], FIRST, warp=None, **options)
-    quiet_fit(model)
+    plain_fit(model)
     kernel = model.covar_module.base_kernel
     assert type(kernel) is kind and kernel.lengthscale.numel() == count
     test, truth, _ = sample(100, 2, seed=1)

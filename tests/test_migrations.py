@@ -10,7 +10,7 @@ from gpytorch_degp import DerivativeGP, Partial, gradient, load, save
 from gpytorch_degp.models.multi_output import outputs_of
 
 from . import released
-from .helpers import KINDS, build, close, moments, quiet_fit, sample
+from .helpers import KINDS, build, close, moments, plain_fit, sample
 from .storage.test_files import OWN_CODE, predictions
 
 SAVED, OPERATORS = Path(__file__).parent / "saved", [Partial(), *gradient(2)]
@@ -44,7 +44,7 @@ def test_every_kind_of_state_from_release_0_1_loads_and_can_be_saved_again(name)
 def test_a_model_pickled_by_release_0_1_loads_and_can_be_fitted(name):
     model = pickle.loads(RELEASED[name]["pickle"].numpy().tobytes())
     assert_predicts_as_released(model, name)
-    assert quiet_fit(model, consider=()).converged
+    assert plain_fit(model).converged
 
 
 @pytest.mark.parametrize(

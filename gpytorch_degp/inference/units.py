@@ -73,6 +73,9 @@ class Rescaled(_Transformed):
     def variance(self, rows: Rows) -> Tensor:
         return self.square * self.base.variance(rows)
 
+    def covariance(self, a: Rows, b: Rows) -> Tensor:
+        return self.square * self.base.covariance(a, b)
+
     def explained(self, rows: Rows) -> Factors:
         return [(self.square * left, right) for left, right in self.base.explained(rows)]
 

@@ -11,6 +11,7 @@ from botorch.generation import MaxPosteriorSampling
 from botorch.models import ModelListGP
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
+from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood, SumMarginalLogLikelihood
 from scipy import stats
 
@@ -120,7 +121,10 @@ def test_posterior_transforms(kind):
 @KINDS
 def test_fit_gpytorch_mll_is_fit(kind):
     X, y, G = sample(6, 2)
-    alone, in_list, ours = (build(kind, X, y, grad=G, warp=None) for _ in range(3))
+    alone, in_list, ours = (
+        build(kind, X, y, grad=G, warp=None, covar_module=ScaleKernel(RBFKernel()))
+        for _ in range(3)
+    )
     fit_gpytorch_mll(ExactMarginalLogLikelihood(alone.likelihood, alone))
     models = ModelListGP(in_list)
     fit_gpytorch_mll(SumMarginalLogLikelihood(models.likelihood, models))

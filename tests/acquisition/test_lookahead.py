@@ -13,7 +13,16 @@ from gpytorch_degp.acquisition import (
     qDerivativeVarianceReduction,
 )
 
-from ..helpers import close, normal, quiet_fit, raw_model, sample, tensor, uniform, well_conditioned
+from ..helpers import (
+    close,
+    normal,
+    plain_fit,
+    raw_model,
+    sample,
+    tensor,
+    uniform,
+    well_conditioned,
+)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +81,7 @@ def test_a_loop_with_warm_starts_finds_the_optimum():
         X = X.requires_grad_()
         y = bowl(X)
         earlier, model = model, DerivativeGP(X, y, grad=torch.autograd.grad(y.sum(), X)[0])
-        quiet_fit(model, start_from=earlier)
+        plain_fit(model, start_from=earlier)
         acquisition = LogExpectedImprovement(model, y.max().detach())
         X = torch.cat([X.detach(), optimize_acqf(acquisition, bounds, 1, 4, 128)[0]])
     assert bowl(X).max() > bowl(uniform(20000, 2)).max() - 1e-4

@@ -1,4 +1,4 @@
-"""With default settings, untidy data gives the clean result."""
+"""Untidy data gives the clean result."""
 
 from functools import cache
 
@@ -16,7 +16,8 @@ from ..helpers import (
     fitted,
     moments,
     normal,
-    quiet_fit,
+    plain_fit,
+    plainly_fitted,
     rmse,
     sample,
     smooth,
@@ -26,17 +27,16 @@ from ..helpers import (
 
 X, Y, G = sample(20, 3)
 TEST, TRUTH, _ = sample(300, 3, seed=1)
-PLAIN = {"consider": (), "warp": None, "output_warp": None}  # for speed, where only noise matters
 
 
 @cache
 def clean(kind):
-    return fitted(kind, X, Y, grad=G)
+    return plainly_fitted(kind, X, Y, grad=G)
 
 
 @cache
 def values_only_error():
-    return rmse(fitted("full", X, Y), TEST, TRUTH)
+    return rmse(plainly_fitted("full", X, Y), TEST, TRUTH)
 
 
 def coverage(model):
@@ -54,7 +54,7 @@ def with_points(extra):
 @pytest.mark.parametrize(("units", "scale"), [([1e-6, 1, 1e5], 1), ([1, 1, 1], 1e-12)])
 def test_units_change_nothing(kind, units, scale):
     units = tensor(units)
-    model = fitted(kind, X * units, Y * scale, grad=G * scale / units)
+    model = plainly_fitted(kind, X * units, Y * scale, grad=G * scale / units)
     mean, std = moments(model, TEST * units) / scale
     expected_mean, expected_std = moments(clean(kind), TEST)
     close(mean, expected_mean, atol=1e-5)
@@ -86,8 +86,16 @@ UNTIDY = {  # the data, and the test points and values to match
 @pytest.mark.parametrize("name", UNTIDY)
 def test_at_most_twice_the_clean_error(kind, name):
     (points, values, slopes), *test = UNTIDY[name]
-    model = fitted(kind, points, values, grad=slopes)
+    model = plainly_fitted(kind, points, values, grad=slopes)
     assert rmse(model, *test) < 2 * rmse(clean(kind), TEST, TRUTH)
+
+
+def test_the_whole_search_on_converging_points_in_other_units():
+    (points, values, slopes), units = with_points(CONVERGING), tensor([1e-6, 1, 1e5])
+    model = fitted("full", points * units, 1e-12 * values, grad=1e-12 * slopes / units)
+    expected = fitted("full", points, values, grad=slopes)
+    close(moments(model, TEST * units)[0] * 1e12, moments(expected, TEST)[0], atol=1e-5)
+    assert rmse(expected, TEST, TRUTH) < 2 * rmse(fitted("full", X, Y, grad=G), TEST, TRUTH)
 
 
 @KINDS
@@ -114,7 +122,7 @@ def test_only_derivatives_give_the_function_up_to_a_constant(kind):
 
 @KINDS
 def test_only_values(kind):
-    assert rmse(fitted(kind, X, Y), TEST, TRUTH) < 0.3 * TRUTH.std()
+    assert rmse(plainly_fitted(kind, X, Y), TEST, TRUTH) < 0.3 * TRUTH.std()
 
 
 @KINDS
@@ -130,7 +138,10 @@ def test_imperfect_gradients_still_help(kind, fault):
         slopes = torch.where(uniform(20, 3, seed=2) < 0.3, torch.nan, G)
     else:
         slopes = G + 0.05 * G.std() * normal(20, 3, seed=2)
-    model = fitted(kind, X, Y, grad=slopes)
+    # An ensemble needs the other terms to gain this much from noisy slopes.
+    model = (fitted if (kind, fault) == ("ensemble", "noisy") else plainly_fitted)(
+        kind, X, Y, grad=slopes
+    )
     assert rmse(model, TEST, TRUTH) < 0.7 * values_only_error()
     assert coverage(model) > 0.85
 
@@ -139,16 +150,18 @@ def test_imperfect_gradients_still_help(kind, fault):
 def test_repeats_that_differ_are_noise(kind):
     values = Y.repeat(2) + 0.05 * normal(40)
     model = build(kind, X.repeat(2, 1), values, grad=G.repeat(2, 1))
-    assert list(quiet_fit(model).noise) == [0]
+    assert list(plain_fit(model).noise) == [0]
     assert 0.03 < model.likelihood.noise.sqrt() < 0.08
-    assert rmse(model, TEST, TRUTH) < rmse(fitted("full", X.repeat(2, 1), values), TEST, TRUTH)
+    assert rmse(model, TEST, TRUTH) < rmse(
+        plainly_fitted("full", X.repeat(2, 1), values), TEST, TRUTH
+    )
 
 
 @KINDS
 def test_near_repeats_that_differ_are_noise(kind):
     points, values, slopes = with_points(X[:6] + 1e-8)
     values = values + 0.01 * (torch.arange(26) >= 20) * normal(26)
-    assert list(quiet_fit(build(kind, points, values, grad=slopes)).noise) == [0]
+    assert list(plain_fit(build(kind, points, values, grad=slopes)).noise) == [0]
 
 
 def test_equal_values_with_slopes():
@@ -158,9 +171,9 @@ def test_equal_values_with_slopes():
 
 @KINDS
 def test_heavy_noise_on_the_values_is_found(kind):
-    points, values, slopes = sample(100, 3)
+    points, values, slopes = sample(60, 3)
     std = 0.5 * values.std()
-    model = fitted(kind, points, values + std * normal(100), grad=slopes, groups=4, **PLAIN)
+    model = plainly_fitted(kind, points, values + std * normal(60), grad=slopes, groups=2)
     assert 0.8 * std < model.likelihood.noise.sqrt() < 1.2 * std
     assert rmse(model, TEST, TRUTH) < 0.3 * std
 

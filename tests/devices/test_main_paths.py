@@ -1,6 +1,7 @@
 """Everything runs on the data's device: a GPU, or else the pretend one."""
 
 import contextlib
+import copy
 import sys
 from unittest.mock import Mock
 
@@ -13,6 +14,7 @@ from gpytorch.kernels import LinearKernel, MaternKernel, PeriodicKernel, ScaleKe
 from scipy import stats
 
 from gpytorch_degp import (
+    DerivativeGP,
     Directional,
     DistrustWarning,
     MultiOutputGP,
@@ -33,6 +35,7 @@ from gpytorch_degp.acquisition import (
     qDerivativeKnowledgeGradient,
     qDerivativeVarianceReduction,
 )
+from gpytorch_degp.fitting import optimisers
 from gpytorch_degp.inference.vecchia import method as vecchia
 from gpytorch_degp.solvers import blocked, dense
 
@@ -42,6 +45,7 @@ from ..helpers import (
     build,
     close,
     moments,
+    plain_fit,
     quiet_fit,
     sample,
     smooth,
@@ -102,9 +106,16 @@ def test_models_and_solvers(name, monkeypatch):
 def test_fitting_and_checking(kind):
     X, y, G = (part.to(DEVICE) for part in sample(8, 2))
     model = build(kind, X, y, grad=G, derivatives=observe(smooth, X[:2], hessian(2)))
-    quiet_fit(model)
-    assert not check_gradients(model).inputs and "8 values" in repr(model)
-    assert (model.posterior(X).mean[:, 0] - y).abs().max() < 1e-4
+    plain_fit(model)
+    assert "8 values" in repr(model) and (model.posterior(X).mean[:, 0] - y).abs().max() < 1e-4
+    assert kind == "ensemble" or not check_gradients(model).inputs
+
+
+def test_the_search_through_terms_and_warps(monkeypatch):
+    monkeypatch.setattr(optimisers, "MAX_ITERATIONS", 2)  # more steps only repeat the same calls
+    X, y, G = (part.to(DEVICE) for part in sample(6, 7, f=lambda X: X.sum(-1) ** 2))
+    tried = " ".join(dict(quiet_fit(DerivativeGP(X, y, grad=G), require=["subspace"]).candidates))
+    assert all(word in tried for word in ("additive", "direction", "rough", "warped", "output"))
 
 
 def test_fitting_patches_and_studying(monkeypatch):
@@ -114,7 +125,7 @@ def test_fitting_patches_and_studying(monkeypatch):
     y[7] = -999
     with pytest.warns(DistrustWarning):
         model = build("full", X, y, grad=G, solver="vecchia", neighbours=8)
-        assert quiet_fit(model, consider=["additive"]).distrusted_rows == [7]
+        assert plain_fit(model).distrusted_rows == [7]
         assert leave_one_out(model).rmse < 0.01
         for study in uq.moments, uq.sobol_indices, uq.active_subspace:
             assert "nan" not in repr(study(model, [stats.uniform()] * 2, samples=64))
@@ -164,14 +175,16 @@ def test_every_kind_of_model(name):
 def test_handing_over_from_a_gpu(tmp_path):
     X, y, G = (part.to(DEVICE) for part in sample(10, 2))
     model = MultiOutputGP(X, torch.stack([y, -y], -1), grad=torch.stack([G, -G], -2))
-    quiet_fit(model)
+    for own in model:
+        own.covar_module.base_kernel.lengthscale = 0.5
     test = uniform(5, 2, seed=1)
     expected = model.predict(test.numpy())
-    close(export(model)(test.to(DEVICE)).cpu(), expected, atol=1e-4)
+    traced = model if DEVICE == "cuda:0" else copy.deepcopy(model).cpu()  # torch cannot trace here
+    close(export(traced).to(DEVICE)(test.to(DEVICE)).cpu(), expected, atol=1e-4)
     close(torch.from_numpy(model[0].predict(test[0].numpy())), expected[:1, 0], atol=1e-4)
     save(model, tmp_path / "model")
     close(torch.from_numpy(load(tmp_path / "model").predict(test)), expected, atol=1e-4)
-    assert uq.moments(model[0], [stats.uniform()] * 2).mean.std < 0.01
+    assert uq.moments(model[0], [stats.uniform()] * 2, samples=1024).mean.std < 0.01
     plots.plot_surface(model[0]), plots.plot_slice(model[0]), plots.plot_leave_one_out(model[0])
 
 

@@ -6,7 +6,20 @@ from gpytorch.kernels import RBFKernel, ScaleKernel
 
 from gpytorch_degp import DerivativeGP
 
-from ..helpers import KINDS, build, close, fitted, moments, normal, quiet_fit, rmse, sample, uniform
+from ..helpers import (
+    KINDS,
+    build,
+    close,
+    fitted,
+    moments,
+    normal,
+    plain_fit,
+    plainly_fitted,
+    quiet_fit,
+    rmse,
+    sample,
+    uniform,
+)
 
 X, Y, G = sample(20, 3)
 
@@ -21,7 +34,7 @@ def test_noise_is_found_at_its_own_order_and_level(level):
 def test_exact_and_stated_noise_are_left_alone():
     slopes = G + 0.1 * normal(20, 3)
     for options in {"noise": "exact"}, {"grad_var": 0.01}:
-        assert quiet_fit(DerivativeGP(X, Y, grad=slopes, warp=None, **options)).noise == {}
+        assert plain_fit(DerivativeGP(X, Y, grad=slopes, warp=None, **options)).noise == {}
 
 
 def decades(n, seed):
@@ -34,10 +47,8 @@ def decades(n, seed):
 def test_logarithmic_inputs_are_found(kind):
     (points, values, slopes), test = decades(16, 0), decades(200, 1)[:2]
     model = build(kind, points, values, grad=slopes)
-    assert quiet_fit(model).warp == "asinh"
-    assert rmse(model, *test) < 0.1 * rmse(
-        fitted(kind, points, values, grad=slopes, warp=None), *test
-    )
+    assert quiet_fit(model, consider=()).warp == "asinh"
+    assert rmse(model, *test) < 0.1 * rmse(plainly_fitted(kind, points, values, grad=slopes), *test)
 
 
 def test_logarithmic_points_are_not_taken_for_near_duplicates():
@@ -77,8 +88,10 @@ def test_a_named_warp_is_learned(warp):
 
     (points, values, slopes), test = sample(12, 2, f=steep), sample(200, 2, 1, steep)[:2]
     model = DerivativeGP(points, values, grad=slopes, warp=warp)
-    assert quiet_fit(model).warp == warp
-    assert rmse(model, *test) < rmse(fitted("full", points, values, grad=slopes, warp=None), *test)
+    assert plain_fit(model).warp == warp
+    assert rmse(model, *test) < rmse(
+        plainly_fitted("full", points, values, grad=slopes, warp=None), *test
+    )
 
 
 def test_calibration_widens_intervals_and_keeps_the_mean():
@@ -110,20 +123,20 @@ def test_intervals_are_neither_too_narrow_nor_too_wide():
 def test_forces_passed_as_gradients_stop_the_fit(kind):
     model = build(kind, X, Y, grad=-G)
     with pytest.raises(ValueError, match="sign of the derivatives seems to be wrong"):
-        quiet_fit(model, consider=None if kind == "full" else ())
+        (quiet_fit if kind == "full" else plain_fit)(model)
     assert moments(model, X).isfinite().all()
 
 
 def test_the_sign_check_can_be_declined_and_passes_poor_gradients():
-    assert quiet_fit(DerivativeGP(X, Y, grad=-G, warp=None), check_sign=False).evaluations
-    assert 1 in quiet_fit(DerivativeGP(X, Y, grad=0.8 * G + 0.3 * normal(20, 3))).noise
+    assert plain_fit(DerivativeGP(X, Y, grad=-G, warp=None), check_sign=False).evaluations
+    assert 1 in plain_fit(DerivativeGP(X, Y, grad=0.8 * G + 0.3 * normal(20, 3))).noise
 
 
 def test_calibration_keeps_the_mean_with_stated_variances_too():
     slopes, test = G + 0.1 * normal(20, 3), uniform(50, 3, seed=1)
     calibrated, raw = (DerivativeGP(X, Y, 1e-4, grad=slopes, grad_var=0.01) for _ in range(2))
-    scale = quiet_fit(calibrated, calibrate=True).variance_scale
-    assert quiet_fit(raw).variance_scale == 1 < scale
+    scale = plain_fit(calibrated, calibrate=True).variance_scale
+    assert plain_fit(raw).variance_scale == 1 < scale
     close(calibrated.posterior(test).mean, raw.posterior(test).mean, atol=1e-7)
     close(calibrated.posterior(test).variance, scale * raw.posterior(test).variance, rtol=1e-5)
     noisy = calibrated.posterior(test, observation_noise=True).variance

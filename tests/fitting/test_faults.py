@@ -26,6 +26,8 @@ from ..helpers import (
     close,
     fitted,
     moments,
+    plain_fit,
+    plainly_fitted,
     quiet_fit,
     rmse,
     sample,
@@ -56,10 +58,10 @@ def on(f, X):
         return fitted("full", X, y, grad=G)
 
 
-def distrusting(model):
+def distrusting(model, fit=plain_fit):
     """The report, once exactly one warning and the summary have said the same as it does."""
     with pytest.warns(DistrustWarning) as caught:
-        report = quiet_fit(model)
+        report = fit(model)
     assert len(caught) == 1 and report.distrusted
     assert all(s in str(caught[0].message) and s in repr(model) for s in report.distrusted)
     return report
@@ -125,7 +127,7 @@ def test_a_wave_that_the_grid_hides_is_not_dismissed():
 def test_gradients_of_the_wrong_size(factors, inputs):
     X, y, G = sample(40, 3, 2, g)
     model = DerivativeGP(X, y, grad=G * tensor(factors))
-    assert distrusting(model).distrusted_inputs == inputs
+    assert distrusting(model, quiet_fit if factors == 2 else plain_fit).distrusted_inputs == inputs
     assert error_of(model, g) < 1.5 * 0.0026  # what the values alone give
 
 
@@ -151,7 +153,7 @@ def spoiled(fault):
 def test_one_bad_result(fault):
     X, y, G = spoiled(fault)
     model = DerivativeGP(X, y, grad=G)
-    report = distrusting(model)
+    report = distrusting(model, quiet_fit if fault == "value" else plain_fit)
     assert report.distrusted_rows == [5] and "row 5" in report.distrusted[0]
     assert error_of(model, g) < 10 * 1e-4  # the clean data's
     assert leave_one_out(model).rmse < 0.01
@@ -177,7 +179,7 @@ def test_an_ensemble_sets_a_bad_result_aside_too():
 
 def test_exact_data_is_never_distrusted():
     X, y, G = spoiled(100)
-    assert not quiet_fit(DerivativeGP(X, y, grad=G, noise="exact")).distrusted
+    assert not plain_fit(DerivativeGP(X, y, grad=G, noise="exact")).distrusted
 
 
 def test_distrust_is_saved_and_applies_to_new_data():
@@ -224,7 +226,7 @@ def test_a_homogeneous_equation():
 
 def test_conditioning_on_a_repeat_that_differs():
     X, y, G = sample(20, 3, 0, g)
-    model = fitted("full", X, y, grad=G)
+    model = plainly_fitted("full", X, y, grad=G)
     updated = model.condition_on_observations(X[:1], y[:1] + 0.05, grad=G[:1])
     assert updated.structure.noisy == (0,) and not model.structure.noisy
     assert error_of(updated, g) < 0.01

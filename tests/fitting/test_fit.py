@@ -26,6 +26,8 @@ from ..helpers import (
     fitted,
     moments,
     normal,
+    plain_fit,
+    plainly_fitted,
     quiet_fit,
     rmse,
     sample,
@@ -40,20 +42,17 @@ def plain(kind="full", **options):
     return build(kind, X, Y, grad=G, warp=None, output_warp=None, noise="exact", **options)
 
 
-def plain_fit(model, *args, **options):
-    return quiet_fit(model, *args, consider=(), **options)
-
-
 @KINDS
 def test_repeatable_and_leaves_the_random_state_alone(kind):
     def states():
         return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
 
     before = states()
-    first = fitted(kind, X, Y, grad=G)
+    make = fitted if kind == "full" else plainly_fitted
+    first = make(kind, X, Y, grad=G)
     assert states() == before
     torch.manual_seed(1), np.random.seed(1)
-    close(moments(fitted(kind, X, Y, grad=G), X + 0.1), moments(first, X + 0.1), atol=0, rtol=0)
+    close(moments(make(kind, X, Y, grad=G), X + 0.1), moments(first, X + 0.1), atol=0, rtol=0)
 
 
 @KINDS
@@ -79,8 +78,8 @@ def test_every_method_finds_the_same_optimum(method):
 @KINDS
 def test_an_adam_loop_on_the_loss_approaches_the_fit(kind):
     model = plain(kind)
-    optimiser = torch.optim.Adam(model.parameters(), lr=0.1)
-    for _ in range(800):
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.3)
+    for _ in range(300):
         optimiser.zero_grad()
         model.loss().backward()
         optimiser.step()
@@ -100,19 +99,19 @@ def test_frozen_parameters_and_priors_are_respected():
 @KINDS
 def test_starting_from_an_earlier_model_saves_work(kind):
     points, values, slopes = sample(13, 2)
-    earlier = fitted(kind, points[:12], values[:12], grad=slopes[:12])
-    cold = quiet_fit(build(kind, points, values, grad=slopes))
-    warm = quiet_fit(build(kind, points, values, grad=slopes), start_from=earlier)
+    earlier = plainly_fitted(kind, points[:12], values[:12], grad=slopes[:12])
+    cold = plain_fit(build(kind, points, values, grad=slopes))
+    warm = plain_fit(build(kind, points, values, grad=slopes), start_from=earlier)
     assert warm.evaluations < 0.8 * cold.evaluations and warm.loss < cold.loss + 1
 
 
 def test_choosing_on_a_cheap_likelihood_keeps_the_accuracy(monkeypatch):
     data, test = sample(40, 4), sample(300, 4, seed=1)[:2]
-    direct = fitted("full", *data[:2], grad=data[2])
+    direct = plainly_fitted("full", *data[:2], grad=data[2])
     for module in training, training_data:
         monkeypatch.setattr(module, "CHEAP_ROWS", 100)
     monkeypatch.setattr(training_data, "GROUP_ROWS", 40)
-    assert rmse(fitted("full", *data[:2], grad=data[2]), *test) < 1.5 * rmse(direct, *test)
+    assert rmse(plainly_fitted("full", *data[:2], grad=data[2]), *test) < 1.5 * rmse(direct, *test)
 
 
 @KINDS
@@ -186,12 +185,12 @@ def test_priors_on_the_model_and_on_its_likelihood_are_in_the_loss(kind):
 
 def test_a_kernel_assigned_later_is_as_if_given():
     model, given = (
-        fitted("full", X, Y, grad=G),
+        plainly_fitted("full", X, Y, grad=G),
         DerivativeGP(X, Y, grad=G, covar_module=MaternKernel()),
     )
     model.covar_module = MaternKernel()
     assert model.loss().isfinite()
-    close(tensor(quiet_fit(model).loss), quiet_fit(given).loss, atol=1e-3)
+    close(tensor(plain_fit(model).loss), plain_fit(given).loss, atol=1e-3)
 
 
 def test_a_refit_keeps_the_structure_until_the_data_calls_for_a_search():

@@ -9,7 +9,18 @@ from scipy import stats
 from gpytorch_degp import Bounded, DerivativeGP, MultiSubmodel, Observed, Partial, laplacian
 from gpytorch_degp.solvers.truncation import sites_for, truncated_moments
 
-from ..helpers import close, moments, normal, quiet_fit, raw_model, rmse, sample, tensor, uniform
+from ..helpers import (
+    close,
+    moments,
+    normal,
+    plain_fit,
+    quiet_fit,
+    raw_model,
+    rmse,
+    sample,
+    tensor,
+    uniform,
+)
 
 GRID = torch.linspace(0, 1, 200, dtype=torch.float64)[:, None]
 RISING = Bounded(Partial(0), torch.linspace(0, 1, 40), lower=0)
@@ -61,8 +72,8 @@ def test_noisy_samples_of_a_monotone_function():
     for seed in range(3):
         X = uniform(25, 1, seed=seed)
         y = f(X) + 0.1 * normal(25, seed=seed)
-        quiet_fit(free := DerivativeGP(X, y))
-        quiet_fit(model := DerivativeGP(X, y, derivatives=[RISING]))
+        plain_fit(free := DerivativeGP(X, y))
+        plain_fit(model := DerivativeGP(X, y, derivatives=[RISING]))
         assert np.diff(model.predict(GRID)).min() > 0 > np.diff(free.predict(GRID)).min()
         ratios.append(rmse(model, GRID, f(GRID)) / rmse(free, GRID, f(GRID)))
     assert stats.gmean(ratios) < 1

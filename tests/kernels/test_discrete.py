@@ -23,6 +23,7 @@ from ..helpers import (
     close,
     moments,
     normal,
+    plain_fit,
     quiet_fit,
     rbf,
     sample,
@@ -126,7 +127,7 @@ def test_a_refit_takes_a_new_category():
     old = X[:, 2] < 2
     earlier = DerivativeGP(X[old], y[old], grad=G[old], cat_dims=[2], warp=None, output_warp=None)
     model = DerivativeGP(X, y, grad=G, cat_dims=[2], warp=None, output_warp=None)
-    assert not quiet_fit(model, start_from=earlier, consider=()).noise
+    assert not plain_fit(model, start_from=earlier).noise
 
 
 def test_a_wrong_gradient_is_found_among_categories():

@@ -12,7 +12,7 @@ from ..helpers import (
     VALUE,
     close,
     moments,
-    quiet_fit,
+    plain_fit,
     raw_model,
     sample,
     smooth,
@@ -114,7 +114,7 @@ def test_paths_have_the_posteriors_moments(make):
 def test_paths_follow_the_derivative_data():
     X, y, G = sample(8, 2)
     model = DerivativeGP(X[:6], y[:6], grad=G[:6])
-    quiet_fit(model, starts=1)
+    plain_fit(model, starts=1)
     model.posterior(X)
     model = model.condition_on_observations(X[6:], y[6:], G[6:])
     points = X.expand(3, 8, 2).clone().requires_grad_()

@@ -1,7 +1,6 @@
 """What BoTorch, GPyTorch and the process expect of a model."""
 
 import io
-import subprocess
 import sys
 import unittest
 
@@ -14,10 +13,20 @@ from gpytorch.kernels import ConstantKernel, RBFKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood, LeaveOneOutPseudoLikelihood
 from gpytorch.test.base_kernel_test_case import BaseKernelTestCase
 
-from gpytorch_degp import DerivativeGP, DerivativeKernel, Partial, fit, gradient
+from gpytorch_degp import DerivativeGP, DerivativeKernel, Partial, fit, gradient, save
 from gpytorch_degp.fitting import progress
 
-from ..helpers import close, fitted, normal, sample, tensor, uniform, well_conditioned
+from ..helpers import (
+    close,
+    normal,
+    plainly_fitted,
+    run,
+    sample,
+    tensor,
+    uniform,
+    well_conditioned,
+)
+from ..zoo import made, points_for
 
 X, Y, G = sample(15, 2)
 TEST = uniform(4, 2, seed=1)
@@ -82,7 +91,7 @@ def test_a_batch_of_constant_kernels():
     close(DerivativeKernel(constant, [Partial(), Partial(0)])(TEST).to_dense(), expected)
 
 
-@pytest.mark.parametrize("make", [well_conditioned, lambda: fitted("full", X, Y, grad=G)])
+@pytest.mark.parametrize("make", [well_conditioned, lambda: plainly_fitted("full", X, Y, grad=G)])
 def test_joint_samples_at_repeated_points_have_the_right_gradient(make):
     model, operators = make(), [Partial(), *gradient(2)]
 
@@ -99,28 +108,46 @@ def test_joint_samples_at_repeated_points_have_the_right_gradient(make):
     close(slopes(TEST, 2), expected, atol=1e-3 * float(expected.abs().max()))
 
 
-UNTOUCHED = """
-import multiprocessing, threading, torch
+IN_A_NEW_PROCESS = """
+import multiprocessing, threading
 from concurrent.futures import ThreadPoolExecutor
+import botorch, gpytorch, linear_operator, torch
 from threadpoolctl import threadpool_info, threadpool_limits
-from gpytorch_degp import DerivativeGP, fit
+
+def settings():
+    classes = [*vars(gpytorch.settings).values(), *vars(linear_operator.settings).values()]
+    return (
+        [{k: v for k, v in vars(c).items() if not callable(v)} for c in classes if type(c) is type],
+        torch.get_default_dtype(), torch.get_default_device(), torch.get_num_threads(),
+        torch.is_grad_enabled(), torch.get_rng_state().tolist(),
+    )
+
+before = settings()
+from gpytorch_degp import DerivativeGP, MultiSubmodel, acquisition, fit, load
+
+X, expected = torch.load("expected")
+torch.testing.assert_close(load("model").posterior(X).variance, expected)
 
 def work(n):
     x = torch.linspace(0, 3, n).double()
-    fit(DerivativeGP(x, x.sin(), grad=x.cos()))
+    model = DerivativeGP(x, x.sin(), grad=x.cos())
+    fit(model := MultiSubmodel(model, 2) if n == 4 else model)
+    model.posterior([0.5, 1.5]).distribution.variance
 
 threadpool_limits(2, "blas")
-before = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
+blas = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
 with ThreadPoolExecutor(2) as pool:
-    list(pool.map(work, [3, 9]))
-assert before == [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
-assert threading.active_count() == 1
+    list(pool.map(work, [4, 9]))
+assert blas == [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
+assert settings() == before and threading.active_count() == 1
 multiprocessing.set_start_method("spawn")
 """
 
 
-def test_fits_in_threads_leave_the_process_as_it_was():
-    subprocess.run([sys.executable, "-c", UNTOUCHED], check=True)
+def test_a_new_process_loads_a_file_and_fits_in_threads_and_is_left_as_it_was(tmp_path):
+    save(model := made("warped ensemble"), tmp_path / "model")
+    torch.save([X := points_for(model), model.posterior(X).variance], tmp_path / "expected")
+    run(IN_A_NEW_PROCESS, tmp_path)
 
 
 class Terminal(io.StringIO):

@@ -11,6 +11,7 @@ from ..helpers import (
     mean_derivative,
     moments,
     normal,
+    plain_fit,
     quiet_fit,
     raw_model,
     rmse,
@@ -116,7 +117,7 @@ def test_twins_in_different_groups_cost_little(gap):
             points, smooth(points), derivatives=observe(smooth, points, gradient(2))
         )
         ensemble = MultiSubmodel(model, [range(0, 16, 2), [*range(1, 16, 2), *extra]])
-        quiet_fit(ensemble, starts=1, consider=())
+        plain_fit(ensemble, starts=1)
         errors.append(rmse(ensemble, *sample(300, 2, seed=1)[:2]))
     assert errors[1] <= 1.5 * errors[0]
 
@@ -131,7 +132,7 @@ def test_the_full_matrix_is_never_formed(monkeypatch):
     with torch.no_grad():
         ensemble.loss()
     assert sizes == [(9, 9), (3, 6, 6)]
-    quiet_fit(ensemble, starts=1)
+    plain_fit(ensemble, starts=1)
     assert ensemble.posterior(X_TEST).variance.isfinite().all()
     assert max(size[-1] for size in sizes) == 9
 

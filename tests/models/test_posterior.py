@@ -16,7 +16,7 @@ from ..helpers import (
     close,
     mean_derivative,
     normal,
-    quiet_fit,
+    plain_fit,
     raw_model,
     rbf,
     rmse,
@@ -181,7 +181,7 @@ def test_observation_noise_follows_order_and_ray_length(kind):
 def test_any_kernel_and_mean_fits(kind, make):
     X, y, G = sample(12, 2)
     model = build(kind, X, y, grad=G, **make())
-    quiet_fit(model, starts=1)
+    plain_fit(model, starts=1)
     X_test, y_test, _ = sample(100, 2, seed=1)
     assert rmse(model, X_test, y_test) < 0.15 * y_test.std()
 
@@ -193,5 +193,5 @@ def test_a_trend_recovers_a_polynomial_far_from_the_data(kind):
 
     X, y, G = sample(6, 2, f=f)
     model = build(kind, X, y, grad=G, mean_module=Trend(2))
-    quiet_fit(model)
+    plain_fit(model)
     close(model.posterior([[10, -5]], operators=[VALUE, *gradient(2)]).mean, [[-123, -5, 40]], 1e-4)

@@ -15,7 +15,18 @@ from gpytorch_degp import DerivativeGP, Partial, WarpedKernel, gradient, hessian
 from gpytorch_degp.models.posterior import Posterior
 
 from .. import released
-from ..helpers import KINDS, close, fitted, moments, quiet_fit, rmse, sample, tensor, uniform
+from ..helpers import (
+    KINDS,
+    close,
+    fitted,
+    moments,
+    plain_fit,
+    plainly_fitted,
+    rmse,
+    sample,
+    tensor,
+    uniform,
+)
 from ..zoo import DEFAULT_KERNEL, made, points_for
 
 
@@ -48,7 +59,7 @@ def test_one_point_is_checked_and_follows_the_parameters():
 @cache
 def bowl(kind):
     X = 15 * uniform(20, 2) - 5
-    return fitted(kind, X, X.square().sum(-1), grad=2 * X)
+    return plainly_fitted(kind, X, X.square().sum(-1), grad=2 * X)
 
 
 @KINDS
@@ -95,11 +106,11 @@ def test_a_fitted_model_serves_as_a_mean():
 
     X, y, G = sample(25, 2, f=coarse)
     base = DerivativeGP(X, y, grad=G)
-    quiet_fit(base, consider=())
+    plain_fit(base)
     before = {name: value.clone() for name, value in base.state_dict().items()}
     (X, y, G), test = (sample(n, 2, n, lambda X: coarse(X) + 0.2 * X[:, 0]) for n in (5, 50))
     model = DerivativeGP(X, y, grad=G, mean_module=base, normalize=False)
-    quiet_fit(model, consider=())
+    plain_fit(model)
     assert rmse(model, *test[:2]) < 0.01
     assert all(value.equal(before[name]) for name, value in base.state_dict().items())
 

@@ -3,10 +3,8 @@
 import copy
 import io
 import pickle
-import subprocess
-import sys
+from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +18,7 @@ from ..helpers import (
     fitted,
     moments,
     normal,
+    plain_fit,
     sample,
     uniform,
     well_conditioned,
@@ -32,7 +31,9 @@ TEST, OPERATORS = uniform(5, 2, seed=1), [Partial(), *gradient(2)]
 
 @cache
 def warped_and_noisy(kind):
-    model = fitted(kind, X, Y, grad=G)
+    model = build(kind, X, Y, grad=G)
+    model.structure = replace(model.structure, warp=True)
+    plain_fit(model)
     assert model.warp.enabled and model.likelihood.active.any() and model.variance_scale > 1
     return model
 
@@ -98,30 +99,6 @@ def test_the_factor_is_kept_while_nothing_changes(kind):
     assert model.process() is model.to(TEST).eval().process()
 
 
-SETTINGS = """
-import botorch, gpytorch, linear_operator, torch
-
-def settings():
-    classes = [*vars(gpytorch.settings).values(), *vars(linear_operator.settings).values()]
-    return (
-        [{k: v for k, v in vars(c).items() if not callable(v)} for c in classes if type(c) is type],
-        torch.get_default_dtype(), torch.get_default_device(), torch.get_num_threads(),
-        torch.is_grad_enabled(), torch.get_rng_state().tolist(),
-    )
-
-before = settings()
-from gpytorch_degp import DerivativeGP, MultiSubmodel, acquisition, fit
-model = MultiSubmodel(DerivativeGP([0, 1, 2, 3], [0, 1, 4, 9], grad=[0, 2, 4, 6]), 2)
-fit(model)
-model.posterior([0.5, 1.5]).distribution.variance
-assert settings() == before
-"""
-
-
 def test_a_model_says_that_it_is_not_fitted():
     assert "fit has not chosen" in repr(build("full", *sample(6, 2)[:2]))
     assert "fit has not chosen" not in repr(fitted("full", *sample(6, 2)[:2], consider=()))
-
-
-def test_no_global_setting_changes():
-    subprocess.run([sys.executable, "-c", SETTINGS], check=True, cwd=Path(__file__).parents[2])

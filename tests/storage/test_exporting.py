@@ -10,11 +10,12 @@ import pytest
 import torch
 from gpytorch.kernels import RBFKernel
 
-from gpytorch_degp import Partial, WarpedKernel, export, gradient
+from gpytorch_degp import MultiSubmodel, Partial, WarpedKernel, export, gradient
+from gpytorch_degp.prior.terms import Form
 
 from .. import released
 from ..helpers import close, moments, run
-from ..zoo import made, points_for
+from ..zoo import made, points_for, with_terms
 
 ANY_NUMBER = [{0: torch.export.Dim("n")}]
 WITHOUT_THE_PACKAGE = """
@@ -30,16 +31,10 @@ for path in pathlib.Path().glob("*.pt2"):
 """
 
 
-@pytest.mark.parametrize(
-    "names",
-    [
-        ["every term", "logarithm", "values", "hessians", "span", "trend", "conditioned"],
-        ["rq", "matern", "composed", "smooth", "warped", "feature map", "warped ensemble"],
-    ],
-    ids=["default kernel", "others"],
-)
-def test_an_exported_mean_runs_without_the_package(names, tmp_path):
-    for name in names:
+def test_an_exported_mean_runs_without_the_package(tmp_path):
+    default = "every term", "logarithm", "values", "hessians", "span", "trend", "conditioned"
+    others = "rq", "matern", "composed", "smooth", "warped", "feature map", "warped ensemble"
+    for name in *default, *others:
         model = made(name)
         X = torch.cat([points_for(model, 11), model.train_X[:1]])
         expected = model.posterior(X, operators=[Partial(), *gradient(X.shape[1])]).mean
@@ -52,10 +47,10 @@ def test_an_exported_mean_runs_without_the_package(names, tmp_path):
     run(WITHOUT_THE_PACKAGE, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["every term", "knowing", "ensemble"])
-def test_onnxruntime_gives_the_mean_and_std_of_any_number_of_points(name):
-    X = points_for(model := made(name), 9)
-    frozen = export(model, return_std=True).eval()
+def test_onnxruntime_gives_the_mean_and_std_of_any_number_of_points():
+    model = MultiSubmodel(with_terms(Form(additive=1), warp="asinh"), 2)
+    model.covar_module.base_kernel.lengthscale = 0.3
+    X, frozen = points_for(model, 9), export(model, return_std=True).eval()
     program = torch.onnx.export(frozen, (X[:5],), dynamic_shapes=ANY_NUMBER, verbose=False)
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
     for n in 1, X.shape[1], len(X):

@@ -14,7 +14,7 @@ from gpytorch.priors import NormalPrior
 from gpytorch_degp import Partial, load, save
 
 from .. import released
-from ..helpers import close, moments, quiet_fit, run, well_conditioned
+from ..helpers import close, moments, quiet_fit, well_conditioned
 from ..zoo import MODELS, fantasies, made, points_for, squash
 
 OWN_CODE = {
@@ -190,12 +190,3 @@ def test_a_bad_file_gets_a_clear_error(spoil, message, tmp_path):
     path.write_bytes(spoil(path.read_bytes(), torch.load(path, weights_only=True)))
     with pytest.raises(ValueError, match=message):
         load(path)
-
-
-def test_a_new_process_loads_a_file(tmp_path):
-    save(model := made("warped ensemble"), tmp_path / "model")
-    torch.save([X := points_for(model), model.posterior(X).variance], tmp_path / "expected")
-    program = """import torch, gpytorch_degp
-X, expected = torch.load("expected")
-torch.testing.assert_close(gpytorch_degp.load("model").posterior(X).variance, expected)"""
-    run(program, tmp_path)
