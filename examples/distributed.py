@@ -15,9 +15,9 @@ distributed.init_process_group("nccl" if gpus >= ranks else "gloo")  # NCCL cann
 
 torch.manual_seed(0)  # every rank needs the same data
 X = torch.rand(24, 3, dtype=torch.float64).to(device)
-model = DerivativeGP(X, X.sin().sum(-1), grad=X.cos(), warp=None)
+model = DerivativeGP(X, X.sin().sum(-1), grad=X.cos(), warp=None, output_warp=None)
 weighted = MultiSubmodel(model, groups=4, distributed=True)
-fit(weighted, progress=distributed.get_rank() == 0)
+fit(weighted, consider=(), progress=distributed.get_rank() == 0)
 mean = weighted.posterior([0.5, 0.5, 0.5]).mean  # every rank takes part
 if distributed.get_rank() == 0:
     print(f"{mean.item():.3f}")

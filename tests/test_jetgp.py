@@ -103,7 +103,7 @@ def test_kernel_names(name, kind, kernel_type, count):
     X, y, G = sample(12, 2)
     options = {"kernel": name, "kernel_type": kernel_type, "smoothness_parameter": 2}
     model = from_jetgp(X, [y, *G.mT], FIRST, warp=None, **options)
-    plain_fit(model)
+    plain_fit(model, starts=1)
     kernel = model.covar_module.base_kernel
     assert type(kernel) is kind and kernel.lengthscale.numel() == count
     test, truth, _ = sample(100, 2, seed=1)

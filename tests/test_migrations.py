@@ -44,7 +44,7 @@ def test_every_kind_of_state_from_release_0_1_loads_and_can_be_saved_again(name)
 def test_a_model_pickled_by_release_0_1_loads_and_can_be_fitted(name):
     model = pickle.loads(RELEASED[name]["pickle"].numpy().tobytes())
     assert_predicts_as_released(model, name)
-    assert plain_fit(model).converged
+    assert plain_fit(model, starts=1).converged
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,10 @@ X, Y, G = sample(15, 2)
 
 
 # The checks are of the interface, and fit some hundred times, so the search is kept short.
-@parametrize_with_checks([DerivativeGPRegressor(warp=None, output_warp=None, consider=())])
+PLAIN = {"warp": None, "output_warp": None, "consider": ()}
+
+
+@parametrize_with_checks([DerivativeGPRegressor(**PLAIN)])
 def test_the_estimator_checks(estimator, check):
     check(estimator)
 
@@ -26,7 +29,7 @@ def test_the_estimator_checks(estimator, check):
 def test_cross_validation_slices_the_gradients():
     frame, slopes = (pd.DataFrame(a.numpy(), columns=["a", "b"]) for a in (X, G))
     scores = [
-        cross_val_score(DerivativeGPRegressor(), frame, Y.numpy(), cv=2, params=params).min()
+        cross_val_score(DerivativeGPRegressor(**PLAIN), frame, Y.numpy(), cv=2, params=params).min()
         for params in ({"grad": slopes[["b", "a"]]}, {})
     ]
     assert scores[0] > 0.999 > scores[1]
@@ -34,7 +37,7 @@ def test_cross_validation_slices_the_gradients():
 
 @pytest.mark.parametrize("scaler", [StandardScaler, MinMaxScaler])
 def test_raw_gradients_after_a_scaler_are_caught(scaler):
-    pipeline = make_pipeline(scaler(), DerivativeGPRegressor())
+    pipeline = make_pipeline(scaler(), DerivativeGPRegressor(**PLAIN))
     with pytest.raises(ValueError, match=f"output of a {scaler.__name__}.*Pipeline"):
         pipeline.fit(10 * X.numpy(), Y.numpy(), derivativegpregressor__grad=G.numpy() / 10)
 

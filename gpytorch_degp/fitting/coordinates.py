@@ -93,7 +93,7 @@ class Coordinates:
         limited: list[Any] = [*discrete, model.warp.map, model.output_warp, *model.terms.values()]
         for module in limited:
             for name, limits in module.LIMITS.items():
-                entry = entries[problem.name(getattr(module, name))]
+                entry = entries[problem.name(module.get_parameter(name))]
                 entry.lower, entry.upper = limits
         sizes = dict(model.terms.used(structure.form))
         for term in model.terms.values():

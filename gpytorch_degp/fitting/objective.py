@@ -15,6 +15,7 @@ from torch.nn import Module
 
 from ..inference.likelihood import Likelihood
 from ..prior.hyperpriors import registered_penalty
+from ..prior.terms import KernelTerm
 from ..solvers.cholesky import NUGGET
 from .coordinates import Coordinates
 from .problem import Fit, Parameters, Problem
@@ -74,9 +75,10 @@ class Objective:
             self._held = still | self._held
         noisy = self._active.any(0).nonzero()[:, 0].tolist()
         self.coordinates = Coordinates(problem, starts[0], set(self._held), noisy)
-        trained_mean = set(map(problem.name, model.mean_module.parameters())) & {
-            *self.coordinates.entries
-        }
+        terms = [term for term, _ in model.terms.used(structure.form)]
+        means = model.mean_module, *(t for t in terms if type(t).mean is not KernelTerm.mean)
+        of_means = {problem.name(parameter) for mean in means for parameter in mean.parameters()}
+        trained_mean = of_means & self.coordinates.entries.keys()
         derived = *model.terms.buffers(), *model.output_warp.buffers()
         self._held |= {name: starts[0].parameters[name] for name in map(problem.name, derived)}
         relative = [self.coordinates.read(self._relative(start.parameters)) for start in starts]
@@ -87,7 +89,7 @@ class Objective:
             module._priors for module in model.modules() if isinstance(module, gpytorch.Module)
         )
         self._batched = likelihood.takes_batches and model.has_default_kernel
-        self._batched &= not (self._own_priors or trained_mean)
+        self._batched &= not (self._own_priors or trained_mean or any(t._modules for t in terms))
         self._sources = [source.rows(data) for source, _ in structure.trust.rescaled]
         self._sharpness = sharpness_penalty(problem, len(data)) if structure.warp else None
         self._trend = None

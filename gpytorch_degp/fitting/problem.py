@@ -87,10 +87,13 @@ class Problem:
         self.lengths = self.data.ray_lengths(self.model.scaling.span)
         self._caller = _Caller(self.model)
         named = [*self.model.named_parameters(), *self.model.named_buffers()]
-        self._has_ties = len(list(self.model.parameters())) < len(
-            list(self.model.named_parameters(remove_duplicate=False))
-        )
         self._names = {id(tensor): name for name, tensor in named}
+        # Torch's own tying would swap twice in a module that is used twice, and not swap back.
+        self._places: dict[str, list[str]] = {name: [] for name, _ in named}
+        for path, module in self._caller.named_modules():
+            for members in module.named_parameters, module.named_buffers:
+                for place, tensor in members(path, recurse=False, remove_duplicate=False):
+                    self._places[self.name(tensor)].append(place)
         values = {name: value.detach() for name, value in fitted_tensors(self.model).items()}
         self.initial = Fit(self.model.structure, values)  # the model as it was passed
 
@@ -156,8 +159,8 @@ class Problem:
         """`work()`, while the model's modules hold `parameters` and the noise switches `active`."""
         values = {**parameters, self.name(self.model.likelihood.active): active}
         own = self.initial.parameters
-        named = {f"model.{name}": v for name, v in values.items() if v is not own.get(name)}
-        return torch.func.functional_call(self._caller, named, (work,), tie_weights=self._has_ties)
+        named = {at: v for k, v in values.items() if v is not own.get(k) for at in self._places[k]}
+        return torch.func.functional_call(self._caller, named, (work,), tie_weights=False)
 
     def using(self, fit: Fit, work: Callable[[Prior], T]) -> T:
         """`work` on `fit`'s prior, which is for the data of its view."""

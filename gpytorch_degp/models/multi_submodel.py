@@ -1,6 +1,8 @@
 """The weighted ensemble of derivative-enhanced Gaussian processes (WDEGP)."""
 
+import copy
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Self, cast
 
 import torch
@@ -83,10 +85,8 @@ class MultiSubmodel(DerivativeModel):
 
     def submodel_posteriors(self, X: ArrayLike, operators: Operators = None) -> list[Posterior]:
         """Each submodel's own posterior; the arguments are those of `posterior`."""
-        rows, members = (
-            self._rows(X, operators),
-            map(self._ensemble().member, range(self.method.count)),
-        )
+        rows = self._rows(X, operators)
+        members = map(self._ensemble().member, range(self.method.count))
         return [Posterior(in_user_units(each), rows, rows.X.new_zeros(1, 1)) for each in members]
 
     def _extended(
@@ -96,7 +96,8 @@ class MultiSubmodel(DerivativeModel):
         method, new, old = self.method, model.data.points, self.data.points
         distances = squared_distances(*map(self.scaling.unit_points, (new, old)))
         labels = method.labels.to(old.device)[distances.argmin(-1)]
-        return self.of(model, labels, method.count, method.distributed), update
+        replaced = {id(self.model): model, id(method): replace(method, labels=labels)}
+        return copy.deepcopy(self, replaced).eval(), update
 
     def _ensemble(self) -> EnsembleProcess:
         return cast(EnsembleProcess, self._cached().solved)

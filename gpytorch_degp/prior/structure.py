@@ -61,7 +61,8 @@ class Record(torch.nn.Module):
             raise ValueError(f"The state_dict is for the columns {saved}; the model has {own}.")
 
     def get_extra_state(self) -> Tensor:
-        structure = {"output_warp": self.output_warp, "form": asdict(self.form), "tied": self.tied}
+        used = {term: size for term, size in asdict(self.form).items() if size}
+        structure = {"output_warp": self.output_warp, "form": used, "tied": self.tied}
         saved = {
             "columns": self.columns,
             "structure": structure | {"trust": asdict(self.trust)},

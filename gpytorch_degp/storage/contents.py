@@ -25,9 +25,9 @@ Contents = dict[str, Any]
 _BEFORE_FORMAT_4: Contents = {  # what earlier formats may lack
     "bounds": [],
     "roles": {},
-    "neighbours": None,
     "output": None,
     "priors": [],
+    "shared": {},
 }
 
 
@@ -48,6 +48,8 @@ def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
         return tensors | {"operators": list(map(operator, given.operators))}
 
     scaling, warp, known = model.scaling, model.warp, model.measurements
+    first = {part: path for path, part in model.named_modules()}
+    uses = [each for each in model.named_modules(remove_duplicate=False) if [*each[1].parameters()]]
     automatic_output = "auto" if model.chooses_output_warp else None
     return {
         "format": FORMAT,
@@ -63,7 +65,7 @@ def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
         "columns": plain_labels(model.columns),
         "output": None if model.output is None else _plain_label(model.output),
         "solver": model.method.NAME,
-        "neighbours": getattr(model.method, "neighbours", None),
+        "solver_options": {k: v for k, v in vars(model.method).items() if k != "distributed"},
         "options": {
             "noise": "auto" if model.likelihood.learned else "exact",
             "warp": warp.name,
@@ -72,6 +74,7 @@ def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
         },
         "covar_module": recipe_of(model.covar_module, own),
         "mean_module": recipe_of(model.mean_module, own),
+        "shared": {path: first[part] for path, part in uses if path != first[part]},
         "priors": priors_of(model.named_modules())[0],
         "default_kernel": model.has_default_kernel,
         "automatic_warp": warp.automatic,
@@ -95,7 +98,8 @@ def model_from(
     contents: Contents, covar_module: Any, mean_module: Any, distributed: bool = False
 ) -> DerivativeGP:
     """The inverse of `contents_of`, on the CPU, with these modules."""
-    contents = _BEFORE_FORMAT_4 | contents
+    neighbours = {"neighbours": contents.get("neighbours")}  # the one option up to format 3
+    contents = _BEFORE_FORMAT_4 | {"solver_options": neighbours} | contents
     options, kinds = contents["options"], ("tables", "bounds", "fantasies")
     if options["warp"] == "asinh":  # every model has one, and the state says whether it is on
         options = options | {"warp": None}
@@ -103,9 +107,7 @@ def model_from(
         Measurements.of(*([_table(**table) for table in contents[kind]] for kind in kinds)),
         contents["columns"],
         Roles(**contents["roles"]),
-        method_named(
-            contents["solver"], neighbours=contents["neighbours"], distributed=distributed
-        ),
+        method_named(contents["solver"], distributed=distributed, **contents["solver_options"]),
         covar_module=covar_module,
         mean_module=mean_module,
         **options,
@@ -113,9 +115,11 @@ def model_from(
     model.output, model.has_default_kernel = contents["output"], contents["default_kernel"]
     model.warp.automatic = contents["automatic_warp"]
     model.likelihood.follows_kernel = contents["noise_follows_kernel"]
+    for path, first in contents["shared"].items():  # a recipe builds each use of a module anew
+        model.set_submodule(path, model.get_submodule(first))
     register(model, contents["priors"], {})
     found = model.load_state_dict(contents["state"], strict=False)
-    # Priors that were code leave their tensors behind.
+    # The state still has the tensors of any priors that were code, and so were not saved.
     priors = tuple(f"{each['module']}.{each['name']}." for each in contents["priors"])
     extra = [k for k in found.unexpected_keys if k.startswith(MODULES) and not k.startswith(priors)]
     if found.missing_keys or extra:

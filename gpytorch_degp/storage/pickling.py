@@ -23,11 +23,8 @@ def unpickled(kind: str, parts: dict[str, Any]) -> DerivativeGP | MultiSubmodel 
     kernel, mean = (built(contents[name], parts["own"]) for name in MODULES)
     model = model_from(contents, kernel, mean, parts.get("distributed", False))
     # Up to format 3, only the model and its noise had priors of this kind.
-    register(
-        model,
-        [],
-        parts.get("code") or dict(zip(("", "likelihood"), parts.get("priors", ()), strict=False)),
-    )
+    earlier = dict(zip(("", "likelihood"), parts.get("priors", ()), strict=False))
+    register(model, [], parts.get("code", earlier))
     return model.to(_device_for(parts["device"]))
 
 

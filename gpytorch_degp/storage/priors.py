@@ -25,7 +25,7 @@ def priors_of(modules: Iterable[tuple[str, Module]]) -> tuple[list[dict[str, Any
             module._priors.items() if isinstance(module, gpytorch.Module) else ()
         ):
             entries.append({"module": path, "name": name})
-            recipe, target = recipe_of(registered[0], []), _target_of(registered[1])
+            recipe, target = recipe_of(registered[0], []), _target_of(registered[1], module)
             if target and "own" not in recipe:
                 entries[-1] |= {"prior": recipe, "target": target}
             else:
@@ -56,12 +56,13 @@ class _Attributes:
         return _Attributes(*self.names_read, name)
 
 
-def _target_of(closure: Callable) -> str | None:
+def _target_of(closure: Callable, module: gpytorch.Module) -> str | None:
     """Such as "base_kernel.lengthscale", if `closure` does no more than return that."""
     if getattr(closure, "__func__", None) is ConstantMean._constant_param:
         return "constant"  # GPyTorch spells that property out
     try:
-        return ".".join(closure(_Attributes()).names_read)
+        target = ".".join(closure(_Attributes()).names_read)
+        return target if _read(target, module).equal(closure(module)) else None
     except Exception:  # whatever else it does fails on the stand-in
         return None
 

@@ -67,7 +67,7 @@ class OnDevice(torch.Tensor):
 class _GeneratorType(type):
     """Torch only has generators for real devices, so those made for this one are noted."""
 
-    real, on_device = torch.Generator, {}  # noqa: RUF012
+    real, on_device = torch.Generator, {}
 
     def __instancecheck__(cls, thing):
         return isinstance(thing, cls.real)

@@ -102,8 +102,13 @@ def test_models_and_solvers(name, monkeypatch):
         assert len(list(tiles(*tiles.call_args.args))) > 3
 
 
+@pytest.fixture
+def short_descents(monkeypatch):
+    monkeypatch.setattr(optimisers, "MAX_ITERATIONS", 3)  # more steps only repeat the same calls
+
+
 @KINDS
-def test_fitting_and_checking(kind):
+def test_fitting_and_checking(kind, short_descents):
     X, y, G = (part.to(DEVICE) for part in sample(8, 2))
     model = build(kind, X, y, grad=G, derivatives=observe(smooth, X[:2], hessian(2)))
     plain_fit(model)
@@ -111,8 +116,7 @@ def test_fitting_and_checking(kind):
     assert kind == "ensemble" or not check_gradients(model).inputs
 
 
-def test_the_search_through_terms_and_warps(monkeypatch):
-    monkeypatch.setattr(optimisers, "MAX_ITERATIONS", 2)  # more steps only repeat the same calls
+def test_the_search_through_terms_and_warps(short_descents):
     X, y, G = (part.to(DEVICE) for part in sample(6, 7, f=lambda X: X.sum(-1) ** 2))
     tried = " ".join(dict(quiet_fit(DerivativeGP(X, y, grad=G), require=["subspace"]).candidates))
     assert all(word in tried for word in ("additive", "direction", "rough", "warped", "output"))

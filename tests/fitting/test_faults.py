@@ -174,7 +174,7 @@ def test_a_peak_is_no_bad_result(seed):
 def test_an_ensemble_sets_a_bad_result_aside_too():
     X, y, G = spoiled("value")
     model = build("ensemble", X, y, grad=G)
-    assert distrusting(model).distrusted_rows == [5] and error_of(model, g) < 0.1
+    assert distrusting(model, plain_fit).distrusted_rows == [5] and error_of(model, g) < 0.1
 
 
 def test_exact_data_is_never_distrusted():

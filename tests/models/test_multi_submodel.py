@@ -1,6 +1,9 @@
+from functools import cache
+
 import pytest
 import torch
 from gpytorch.kernels import MaternKernel
+from gpytorch.priors import GammaPrior
 
 from gpytorch_degp import DerivativeGP, MultiSubmodel, Partial, Trend, gradient, observe
 from gpytorch_degp.solvers import dense
@@ -108,18 +111,20 @@ def test_a_count_gives_compact_balanced_groups():
     assert max(X[labels == k].var(0).sum() for k in range(4)) < 0.5 * X.var(0).sum()
 
 
+@cache
+def error_with_twins(gap):
+    X = uniform(16, 2)
+    if gap is not None:
+        X = torch.cat([X, X[[0, 2, 4]] + gap * torch.nn.functional.normalize(normal(3, 2), dim=-1)])
+    model = DerivativeGP(X, smooth(X), derivatives=observe(smooth, X, gradient(2)))
+    ensemble = MultiSubmodel(model, [range(0, 16, 2), [*range(1, 16, 2), *range(16, len(X))]])
+    plain_fit(ensemble, starts=1)
+    return rmse(ensemble, *sample(300, 2, seed=1)[:2])
+
+
 @pytest.mark.parametrize("gap", [0, 1e-8, 1e-4, 3e-3, 1e-2, 3e-2])
 def test_twins_in_different_groups_cost_little(gap):
-    X, errors = uniform(16, 2), []
-    twins = X[[0, 2, 4]] + gap * torch.nn.functional.normalize(normal(3, 2), dim=-1)
-    for points, extra in (X, []), (torch.cat([X, twins]), [16, 17, 18]):
-        model = DerivativeGP(
-            points, smooth(points), derivatives=observe(smooth, points, gradient(2))
-        )
-        ensemble = MultiSubmodel(model, [range(0, 16, 2), [*range(1, 16, 2), *extra]])
-        plain_fit(ensemble, starts=1)
-        errors.append(rmse(ensemble, *sample(300, 2, seed=1)[:2]))
-    assert errors[1] <= 1.5 * errors[0]
+    assert error_with_twins(gap) <= 1.5 * error_with_twins(None)
 
 
 def test_the_full_matrix_is_never_formed(monkeypatch):
@@ -173,3 +178,11 @@ def test_values_alone_and_derivatives_alone():
 def test_bad_groups(groups, message):
     with pytest.raises(ValueError, match=f"groups.*{message}"):
         MultiSubmodel(well_conditioned(), groups)
+
+
+def test_conditioning_keeps_the_ensembles_own_priors():
+    X, y, G = sample(9, 2)
+    ensemble = MultiSubmodel(DerivativeGP(X[:8], y[:8], grad=G[:8]), 2)
+    ensemble.register_prior("own", GammaPrior(3.0, 6.0), lambda m: m.covar_module.outputscale)
+    updated = ensemble.condition_on_observations(X[8:], y[8:])
+    assert [name for name, *_ in updated.named_priors()] == ["own"]

@@ -8,7 +8,7 @@ import torch
 from gpytorch_degp import DerivativeGP, MultiSubmodel, Partial, Trend, leave_one_out
 from gpytorch_degp.inference.vecchia import method as vecchia
 from gpytorch_degp.solvers import cholesky
-from tests.helpers import VALUE, moments, quiet_fit, sample, uniform
+from tests.helpers import VALUE, moments, plain_fit, sample, uniform
 
 
 def results(distributed):
@@ -28,7 +28,7 @@ def results(distributed):
             *torch.autograd.grad(posterior.variance.sum(), X),
         ]
     found |= neighbour_results(distributed)
-    quiet_fit(ensemble, consider=())
+    plain_fit(ensemble, starts=1)
     found["fitted"] = [ensemble.posterior(X).mean, ensemble.posterior(X).variance]
     return found, len(ensemble.given_likelihood.partition.groups)
 
@@ -51,7 +51,7 @@ def neighbour_results(distributed):
             *torch.autograd.grad(posterior.variance.sum(), X),
             leave_one_out(model).mean,
         ]
-    quiet_fit(model, consider=())
+    plain_fit(model, starts=1)
     return found | {"fitted patches": [moments(model, X.detach())]}
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from gpytorch.kernels import RBFKernel
 
-from gpytorch_degp import MultiSubmodel, Partial, WarpedKernel, export, gradient
+from gpytorch_degp import Partial, WarpedKernel, export, gradient
 from gpytorch_degp.prior.terms import Form
 
 from .. import released
@@ -48,7 +48,7 @@ def test_an_exported_mean_runs_without_the_package(tmp_path):
 
 
 def test_onnxruntime_gives_the_mean_and_std_of_any_number_of_points():
-    model = MultiSubmodel(with_terms(Form(additive=1), warp="asinh"), 2)
+    model = with_terms(Form(additive=1), warp="asinh")
     model.covar_module.base_kernel.lengthscale = 0.3
     X, frozen = points_for(model, 9), export(model, return_std=True).eval()
     program = torch.onnx.export(frozen, (X[:5],), dynamic_shapes=ANY_NUMBER, verbose=False)

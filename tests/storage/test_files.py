@@ -11,10 +11,10 @@ from gpytorch import priors
 from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
 from gpytorch.priors import NormalPrior
 
-from gpytorch_degp import Partial, load, save
+from gpytorch_degp import DerivativeGP, Partial, load, save
 
 from .. import released
-from ..helpers import close, moments, quiet_fit, well_conditioned
+from ..helpers import close, moments, quiet_fit, sample, well_conditioned
 from ..zoo import MODELS, fantasies, made, points_for, squash
 
 OWN_CODE = {
@@ -129,7 +129,7 @@ def test_numpy_numbers_as_arguments(tmp_path):
     kernel = MaternKernel(nu=np.float64(2.5), ard_num_dims=np.int64(2))
     model = released.with_kernel(kernel, solver="vecchia", neighbours=np.int16(4))
     save(model, tmp_path / "model")
-    assert torch.load(tmp_path / "model", weights_only=True)["neighbours"] == 4
+    assert torch.load(tmp_path / "model", weights_only=True)["solver_options"] == {"neighbours": 4}
     assert_same(load(tmp_path / "model"), model)
 
 
@@ -190,3 +190,27 @@ def test_a_bad_file_gets_a_clear_error(spoil, message, tmp_path):
     path.write_bytes(spoil(path.read_bytes(), torch.load(path, weights_only=True)))
     with pytest.raises(ValueError, match=message):
         load(path)
+
+
+def test_a_kernel_that_is_used_twice_is_fitted_and_stays_one_object(tmp_path):
+    rbf, (X, y, G) = RBFKernel(lengthscale_prior=priors.GammaPrior(3.0, 6.0)), sample(8, 2)
+    model = DerivativeGP(X, y, grad=G, covar_module=ScaleKernel(rbf * rbf))
+    before = model.loss()
+    quiet_fit(model, starts=1)
+    assert model.loss() < before
+    save(model, tmp_path / "model")
+    for back in load(tmp_path / "model"), pickle.loads(pickle.dumps(model)):
+        first, second = back.covar_module.base_kernel.kernels
+        assert first is second
+        close(back.loss(), model.loss())
+
+
+def test_a_prior_whose_closure_branches_is_code(tmp_path):
+    def either(kernel):
+        is_scaled = isinstance(kernel, ScaleKernel)
+        return kernel.base_kernel.lengthscale if is_scaled else kernel.outputscale
+
+    model = DerivativeGP(*sample(8, 2)[:2])
+    model.covar_module.register_prior("either", priors.GammaPrior(3.0, 6.0), either)
+    with pytest.warns(UserWarning, match="are code"):
+        save(model, tmp_path / "model")

@@ -48,7 +48,7 @@ class MainKernel(NamedTuple):
 
 
 class KernelTerm(Module, ABC):
-    """Holds its own parameters, any of which may be given a batch dimension.
+    """Holds its own parameters. Unless it holds a module, `fit` may give them a batch dimension.
 
     It is built from the data's range in each of the kernel's inputs, `(d,)`. Its `size` is its
     entry in a `Form`: 1, unless it comes in several sizes. Subclasses override what they need.
@@ -76,7 +76,7 @@ class KernelTerm(Module, ABC):
 
     def in_use(self, name: str, size: int) -> int:
         """How many of a parameter's first elements are trained."""
-        return getattr(self, name).numel()
+        return self.get_parameter(name).numel()
 
     def derived(self, size: int) -> int:
         """How many numbers its covariance takes straight from the data."""
