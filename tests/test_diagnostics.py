@@ -51,6 +51,6 @@ X, Y, G = sample(30, 3)
     ],
 )
 def test_the_gradient_check_names_the_inputs(slopes, problems):
-    check = check_gradients(DerivativeGP(X, Y, grad=slopes, warp=None, output_warp=None))
+    check = check_gradients(DerivativeGP(X, Y, grad=slopes))
     assert check.inputs == list(problems)
     assert all(text in check.problems[axis] for axis, text in problems.items())

@@ -29,7 +29,7 @@ def test_the_estimator_checks(estimator, check):
 def test_cross_validation_slices_the_gradients():
     frame, slopes = (pd.DataFrame(a.numpy(), columns=["a", "b"]) for a in (X, G))
     scores = [
-        cross_val_score(DerivativeGPRegressor(**PLAIN), frame, Y.numpy(), cv=2, params=params).min()
+        cross_val_score(DerivativeGPRegressor(), frame, Y.numpy(), cv=2, params=params).min()
         for params in ({"grad": slopes[["b", "a"]]}, {})
     ]
     assert scores[0] > 0.999 > scores[1]

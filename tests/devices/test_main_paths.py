@@ -111,7 +111,7 @@ def short_descents(monkeypatch):
 def test_fitting_and_checking(kind, short_descents):
     X, y, G = (part.to(DEVICE) for part in sample(8, 2))
     model = build(kind, X, y, grad=G, derivatives=observe(smooth, X[:2], hessian(2)))
-    plain_fit(model)
+    plain_fit(model, starts=1)
     assert "8 values" in repr(model) and (model.posterior(X).mean[:, 0] - y).abs().max() < 1e-4
     assert kind == "ensemble" or not check_gradients(model).inputs
 

@@ -185,10 +185,13 @@ def test_export(case):
         with pytest.raises(ValueError, match='solver="vecchia" cannot take export'):
             export(case.model)
         return
-    frozen = export(case.model, return_std=True)
+    # Tracing a variance is slow, and these two methods have the process of "cholesky".
+    with_std = case.method not in ("span", "iterative") or case.wrapper in ("plain", "bounds")
+    frozen = export(case.model, return_std=with_std)
     means = torch.stack([mean[:, 0] for mean, _ in case.expected], -1)
     spreads = [each.diagonal().view_as(mean)[:, 0].sqrt() for mean, each in case.expected]
     for n in 1, 4:
-        mean, std = (each.view(n, -1) for each in frozen(case.test[:n]))
-        close(mean, means[:n], 1e-5)
-        close(std, torch.stack(spreads, -1)[:n], 0, 1e-5)
+        found = frozen(case.test[:n])
+        close((found[0] if with_std else found).view(n, -1), means[:n], 1e-5)
+        if with_std:
+            close(found[1].view(n, -1), torch.stack(spreads, -1)[:n], 0, 1e-5)

@@ -133,9 +133,7 @@ def test_a_refit_takes_a_new_category():
 def test_a_wrong_gradient_is_found_among_categories():
     X, y, G = data(16, 2)
     G[:, 0] *= -1
-    assert check_gradients(
-        DerivativeGP(X, y, grad=G, cat_dims=[2], warp=None, output_warp=None)
-    ).inputs == [0]
+    assert check_gradients(DerivativeGP(X, y, grad=G, cat_dims=[2])).inputs == [0]
 
 
 def test_pathwise_samples():
