@@ -12,7 +12,7 @@ def with_unseen_outliers(model: DerivativeModel) -> Trust:
     trust, given = model.record.trust, model.data
     whole = model.preparation._replace(trust=replace(trust, outliers=()))(given)
     suspects = given.points.new_tensor([outlier.point for outlier in trust.outliers])
-    points = model.method.outliers(model.prior.frozen(), whole, model.prepared()[1], suspects)
+    points = model.method.outliers(model.prior, whole, model.prepared()[1], suspects)
     if points is None:
         return trust
     lines = given.rows_by_point[find_rows(points, given.points)]

@@ -193,8 +193,8 @@ def opened(
 
 def fitted_tensors(model: DerivativeModel) -> Parameters:
     """A model's parameters, and the buffers that a fit works out from the data, by name."""
-    derived = [*model.terms.buffers(), *model.output_warp.buffers()]
-    buffers = {name: b for name, b in model.named_buffers() if any(b is own for own in derived)}
+    derived = {*model.terms.buffers(), *model.output_warp.buffers()}
+    buffers = {name: buffer for name, buffer in model.named_buffers() if buffer in derived}
     return dict(model.named_parameters()) | buffers
 
 

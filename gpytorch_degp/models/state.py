@@ -1,6 +1,7 @@
 """A model's data and modules, and the prior, likelihood and posterior that follow from them."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
@@ -199,6 +200,10 @@ class ModelState(Float64, GP):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Module by module, and not through the portable form that pickles have."""
         memo[id(self)] = result = object.__new__(type(self))
+        for module in self.modules():  # copying their empty tables of hooks would be half the work
+            for hooks in vars(module).values():
+                if type(hooks) is OrderedDict and not hooks:
+                    memo.setdefault(id(hooks), OrderedDict())
         result.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return result
 

@@ -16,8 +16,10 @@ def fingerprint(model: Any) -> list[Any]:
     """Equal for as long as the predictions are. It has values, as `.data` leaves no trace."""
     modules: list[Module] = [model]
     found, tensors = [model.measurements, model.record.form, model.record.trust], []
+    terms = model.terms._modules
+    unused = {None, *(terms[name] for name, size in vars(model.record.form).items() if not size)}
     for module in modules:  # torch's own iterators would be most of a small prediction's time
-        modules += [child for child in module._modules.values() if child is not None]
+        modules += [child for child in module._modules.values() if child not in unused]
         tensors += [*module._parameters.values(), *module._buffers.values()]
         found += [v for k, v in vars(module).items() if type(v) in _SETTINGS and k != "training"]
     if not (model.has_default_kernel and is_constant(model.mean_module)):

@@ -147,6 +147,7 @@ class Prior:
         if self.output_warp is not None and (stated := data.variances > 0).any():
             noise = torch.where(stated, noise * self.output.forward(data)[1] ** 2, noise)
         isotropic = self.noise.is_isotropic(data, warped=self.warp is not None)
-        trained = [m for m in (self.kernel, self.terms, self.warp, self.discrete) if m is not None]
+        terms = (term for term, _ in self.terms.used(self.form))
+        trained = [m for m in (self.kernel, *terms, self.warp, self.discrete) if m is not None]
         parameters = tuple(p for module in trained for p in module.parameters() if p.requires_grad)
         return System(covariance, data, noise, parameters, isotropic)

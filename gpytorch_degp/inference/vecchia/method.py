@@ -101,9 +101,9 @@ class Vecchia(Method):
     def outliers(
         self, prior: Prior, data: Prepared, sample: Likelihood, suspects: Tensor
     ) -> Tensor | None:
-        return (
-            gross_errors(self._process(prior, data, sample), suspects) if sample.is_local else None
-        )
+        if not sample.is_local:
+            return None
+        return gross_errors(self._process(prior.frozen(), data, sample), suspects)
 
     def _process(self, prior: Prior, data: Prepared, sample: Likelihood) -> VecchiaProcess:
         return VecchiaProcess(prior, data.data, sample, self._count(data.given), self.distributed)
