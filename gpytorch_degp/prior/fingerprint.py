@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
 from ..operators.rows import Rows
 from .means import is_constant
@@ -14,7 +13,7 @@ _SETTINGS = int, float, str, bool
 
 def fingerprint(model: Any) -> list[Any]:
     """Equal for as long as the predictions are. It has values, as `.data` leaves no trace."""
-    modules: list[Module] = [model]
+    modules: list[Any] = [model]
     found, tensors = [model.measurements, model.record.form, model.record.trust], []
     terms = model.terms._modules
     unused = {None, *(terms[name] for name, size in vars(model.record.form).items() if not size)}
