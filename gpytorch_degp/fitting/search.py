@@ -32,9 +32,8 @@ MAX_FAULTS = 3  # kinds of fault that are looked for, one after the other
 # Held-out errors, as shares of the values' spread. An exact fit this `ACCURATE` can hide no gross
 # fault. A user's kernel may simply lack f's form, so no data is doubted while it is `PASSABLE`.
 ACCURATE, PASSABLE = 0.03, 0.2
-OVERFITTING = (
-    3.0  # the `overfit_factor` at two parameters for three rows; more training only feeds it
-)
+# The `overfit_factor` at two parameters for three rows; more training only feeds it.
+OVERFITTING = 3.0
 
 Family = list[Candidate]
 """Fits of one form to the same data, which differ in their noise."""

@@ -141,10 +141,8 @@ def _against_values(problem: Problem, fit: Fit, trust: Trust) -> tuple[Tensor, T
         return None
 
     def compared(prior: Prior) -> tuple[Tensor, Tensor]:
-        process, given = (
-            Likelihood(data).select(is_value).posterior(prior),
-            prior.output.forward(data)[0],
-        )
+        process = Likelihood(data).select(is_value).posterior(prior)
+        given = prior.output.forward(data)[0]
         predicted = [process.in_pieces(process.mean, block) for block in data.blocks]
         return given, given - torch.cat(predicted)
 
@@ -175,10 +173,8 @@ def _misfits(problem: Problem, fit: Fit, folds: Tensor) -> tuple[HeldOut, float]
     likelihood = problem.view(fit.structure.trust).likelihood
 
     def both(prior: Prior) -> tuple[HeldOut, float]:
-        solver, vectors = (
-            likelihood.solver(prior.system(likelihood.data)),
-            prior.vectors(likelihood.data),
-        )
+        solver = likelihood.solver(prior.system(likelihood.data))
+        vectors = prior.vectors(likelihood.data)
         return solver.held_out(vectors, folds), solver.misfit(vectors)
 
     return problem.using(fit, both)

@@ -60,10 +60,8 @@ class TrainingData:
             self.size = order_sizes(data, scaling.span)
             if scaling.scales_outputs:
                 self.y_mean, self.y_std = value_moments(data, scaling.span)
-        self.units, self.likelihood = (
-            self._units(data),
-            given.on(self.standardised(data), self.rows),
-        )
+        self.units = self._units(data)
+        self.likelihood = given.on(self.standardised(data), self.rows)
         self.sizes = self.size[data.orders] * data.ray_lengths(scaling.span)
         self.contradicted = _orders(repeat_scatter(data, scaling.span, self.size) > 0)
         self.homogeneous_equations = (data.orders == SUMS) & (

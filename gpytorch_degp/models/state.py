@@ -136,6 +136,11 @@ class ModelState(Float64, GP):
         return Preparation(self.record.trust, self.scaling.logarithmic, self.record.output_warp)
 
     @property
+    def trusted_data(self) -> Dataset:
+        """In the user's units, corrected and without what `fit` set aside."""
+        return Preparation(self.record.trust)(self.data).data
+
+    @property
     def given_likelihood(self) -> Likelihood:
         """The method's, on the data as it was given."""
         if self._given is None or self._given[0] is not self.data:
@@ -182,7 +187,7 @@ class ModelState(Float64, GP):
         if prior.output.is_linear:
             return solved, process
         # Derivatives that came later, without a value, can only update the linearised model.
-        data = Preparation(self.record.trust)(self.data).data
+        data = self.trusted_data
         if len(rest := (~data.composable).nonzero()):
             given = data.values[rest[:, 0]], data.variances[rest[:, 0]]
             process = process.condition(data.rows(rest), *given)

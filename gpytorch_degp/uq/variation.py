@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..data.preparation import Preparation
 from ..models.base import DerivativeModel
 from ..models.multi_output import for_each_output
 from .estimates import Estimate, breakdown
@@ -167,7 +166,7 @@ def failure_probability(
     found = Estimate.of(fails(values).reshape(X.shape[:2]).mean(-1), deviations)
     sampling = max(found.sampling_std, 1 / len(points))  # finding no failure does not rule one out
     parts = found.value, found.surrogate_std, sampling
-    trusted = Preparation(model.structure.trust)(model.data).data
+    trusted = model.trusted_data
     observed = bool(fails(trusted.values[trusted.orders == 0].numpy(force=True)).any())
     return FailureProbability(
         *parts, above=upper, below=lower, observed=observed, sample=values, output=study.output

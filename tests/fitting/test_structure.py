@@ -7,24 +7,12 @@ from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch_degp import DerivativeGP, Observed, Partial
 from gpytorch_degp.prior.terms import Form
 
-from ..helpers import KINDS, build, close, moments, normal, quiet_fit, rmse, sample, uniform
-
-
-def separable(X):
-    return torch.sin(9 * X + torch.arange(X.shape[-1])).sum(-1)
-
-
-def ridge(X):
-    a, b = ((X - 0.5) @ normal(X.shape[-1], 2) / 2).unbind(-1)
-    return torch.sin(2 * a) * torch.cos(b) + b
+from ..helpers import KINDS, build, close, moments, quiet_fit, rmse, sample, uniform
+from ..released import ridge, rippled, separable
 
 
 def exponential(X):
     return -torch.exp(5 * X[:, 0] * X[:, 1] - 4 * X[:, 2] + 2 * X[:, 1])
-
-
-def rippled(X):
-    return 5 * (X - 0.4).square().sum(-1) + 0.02 * torch.sin(300 * X).prod(-1)
 
 
 def plain_error(f, n, d, kind="full"):
