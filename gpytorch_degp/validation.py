@@ -64,7 +64,7 @@ def leave_one_out(model: DerivativeModel) -> LeaveOneOut:
     data = model.prepared()[0].data
     if not data.valued_points or len(data.points) < 2:
         raise ValueError("Leave-one-out needs values, and data at two or more points.")
-    points, values, mean, variance = model.process(updates=False).held_out()
+    points, values, mean, variance = model.held_out()
     X, observed = model.measurements.values()
     given = torch.column_stack([X, observed.log() if model.scaling.logarithmic else observed])
     index = find_rows(given, torch.column_stack([points, values]))

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from gpytorch_degp import MultiSubmodel, Trend, leave_one_out
+from gpytorch_degp import Bounded, DerivativeGP, MultiSubmodel, Partial, Trend, leave_one_out
 from gpytorch_degp.solvers import span
+from gpytorch_degp.solvers.iterative import ConjugateGradients
 
 from .helpers import close, raw_model, sample
 
@@ -35,3 +36,12 @@ def test_an_ensemble_leaves_each_point_out_of_its_own_submodel():
         slopes = G.index_fill(0, torch.tensor(others), torch.nan)
         expected = leave_one_out(raw_model(X, y, grad=slopes, lengthscale=0.4))
         close(result.mean[own], expected.mean[own], atol=1e-7)
+
+
+def test_neither_the_bounds_nor_the_iterations_of_a_prediction_are_needed(monkeypatch):
+    X = torch.linspace(0, 1, 8).double()[:, None]
+    expected = leave_one_out(DerivativeGP(X, X[:, 0])).mean
+    impossible = [Bounded(Partial(0), X, upper=-5)]
+    close(leave_one_out(DerivativeGP(X, X[:, 0], derivatives=impossible)).mean, expected)
+    monkeypatch.delattr(ConjugateGradients, "solve")
+    close(leave_one_out(DerivativeGP(X, X[:, 0], solver="iterative")).mean, expected)

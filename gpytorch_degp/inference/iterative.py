@@ -36,6 +36,9 @@ class Iterative(Method):
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return sample.posterior(prior)
 
+    def validated(self, prior: Prior, data: Prepared, sample: Likelihood) -> Solved:
+        return sample.posterior(prior)
+
     def features(self, data: Dataset, sample: Likelihood) -> set[Feature]:
         found = super().features(data, Likelihood(data))
         return found if sample.data is data else found | {Feature.ITERATED}

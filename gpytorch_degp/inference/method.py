@@ -29,6 +29,10 @@ class Method(ABC):
         """Of the kernel's function. `sample` is the `likelihood`, prepared as `data` was."""
         return sample.posterior(prior)
 
+    def validated(self, prior: Prior, data: Prepared, sample: Likelihood) -> Solved:
+        """The posterior whose held-out values stand for this method's."""
+        return self.posterior(prior, data, sample)
+
     def features(self, data: Dataset, sample: Likelihood) -> set[Feature]:
         """What other features must go with, on `data` whose `likelihood` is `sample`."""
         return {Feature.WIDE} if sample.is_wide else set()

@@ -24,7 +24,7 @@ from ..inference.bounds import FITTED_CLEARANCE, Bounds
 from ..inference.kriging import Solved
 from ..inference.likelihood import Likelihood
 from ..inference.method import Method
-from ..inference.process import Process
+from ..inference.process import HeldOutValues, Process
 from ..inference.units import in_user_units
 from ..kernels.discrete import Discrete
 from ..kernels.parts import swapped_axes
@@ -181,7 +181,7 @@ class ModelState(Float64, GP):
 
     def given_data(self) -> tuple[Solved, Process]:
         """The method's posterior, and that in the user's units, without bounds or fantasies."""
-        prior = self.prior.frozen().inflated(self.variance_scale.clone(), self.record.scales_stated)
+        prior = self._calibrated_prior()
         solved = self.method.posterior(prior, *self.prepared())
         process = in_user_units(solved)
         if prior.output.is_linear:
@@ -192,6 +192,15 @@ class ModelState(Float64, GP):
             given = data.values[rest[:, 0]], data.variances[rest[:, 0]]
             process = process.condition(data.rows(rest), *given)
         return solved, process
+
+    def held_out(self) -> HeldOutValues:
+        """In the user's units. Bounds and fantasies play no part."""
+        cache = self._cache
+        with _on_its_own():
+            if cache and not cache.is_updated and cache.fingerprint == fingerprint(self):
+                return cache.process.held_out()
+            solved = self.method.validated(self._calibrated_prior(), *self.prepared())
+            return in_user_units(solved).held_out()
 
     def clone(self) -> Self:
         """A copy with its own hyperparameters, which shares the data."""
@@ -211,6 +220,9 @@ class ModelState(Float64, GP):
                     memo.setdefault(id(hooks), OrderedDict())
         result.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return result
+
+    def _calibrated_prior(self) -> Prior:
+        return self.prior.frozen().inflated(self.variance_scale.clone(), self.record.scales_stated)
 
     def _cached(self) -> _Cache:
         if self.training:
