@@ -8,11 +8,10 @@ from torch import Tensor
 from .arguments.labels import Names
 from .data.dataset import Dataset
 from .data.trust import Source
-from .fitting.calibration import variance_scale
+from .fitting.faults import on_trusted_data
+from .fitting.held_out import Candidate, ranked
 from .fitting.problem import opened
-from .fitting.score import Candidate
-from .fitting.search import Search
-from .fitting.writing import write
+from .fitting.writing import Weighted, write
 from .models import DerivativeGP
 from .models.base import DerivativeModel
 from .models.multi_output import for_each_output
@@ -71,11 +70,10 @@ def check_gradients(model: DerivativeModel) -> GradientCheck:
     variances[data.point[is_value]] = data.variances[is_value]
     roles: dict = {"cat_dims": model.roles.categorical, "fidelity_dim": model.roles.fidelity}
     own = DerivativeGP(data.points, values, variances, grad=given, output_warp=None, **roles)
-    with opened(own, "L-BFGS-B", starts=2, seed=0, show_progress=False) as problem:
-        # The other terms can mimic a fault, or take their shape from the gradients on trial.
-        search = Search(problem, {"additive"}, set(), check_sign=True)
-        best = search.run()
-        write(own, problem, best.fit, variance_scale(best, search.tried), len(data.points))
+    # The other terms can mimic a fault, or take their shape from the gradients on trial.
+    with opened(own, considered=["additive"]) as problem:
+        best = ranked(on_trusted_data(problem, check_sign=True))[0]
+        write(own, problem, [Weighted(best.fit, 1.0, best.variance_scale)], len(data.points))
         confirmed = _confirmed(best)
         slopes = own.posterior(data.points, operators=gradient(data.dim))
     trust, problems, undecided = best.structure.trust, {}, []
@@ -83,7 +81,7 @@ def check_gradients(model: DerivativeModel) -> GradientCheck:
     for axis in (~given.isnan()).any(0).nonzero()[:, 0].tolist():
         factor = factors.get(Source(1), 1.0) * factors.get(Source(1, axis), 1.0)
         mean, variance = slopes.mean[:, axis], slopes.variance[:, axis]
-        if Source(1) in trust.ignored or Source(1, axis) in trust.ignored:
+        if Source(1, axis) in trust.ignored:
             if _agree(0 * mean, mean, variance):
                 undecided.append(axis)
             elif not _agree(given[:, axis], mean, variance):

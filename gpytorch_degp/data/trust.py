@@ -11,7 +11,7 @@ from ..operators import SUMS, Operator, Partial
 from .dataset import Dataset, find_rows
 from .tables import Table
 
-MAX_SHARE = 0.2  # of the points; more outliers than that are noise, or a shape the kernel lacks
+MAX_SHARE = 0.25  # of the points; more outliers than that are noise, or a shape the kernel lacks
 MAX_PASSES = 6  # in search of them; each costs a factorisation
 # Sound results near a peak or a kink can be 100 standard deviations off, but they form a tail. A
 # fault is `GAP` times further off than any sound result, of which the worst is at least `WORST`.
@@ -53,6 +53,21 @@ class Outlier(NamedTuple):
         return Outlier(tuple(point.tolist()), order, tuple(data.values[rows].tolist()))
 
 
+class Oddity(NamedTuple):
+    """A run that the others do not predict, but that does not contradict itself.
+
+    Attributes:
+        neighbours: The nearest sound points.
+        expected: The value that those predict for it.
+        surprise: How far off it is, in the same units.
+    """
+
+    point: tuple[float, ...]
+    neighbours: tuple[tuple[float, ...], ...]
+    expected: float
+    surprise: float
+
+
 def outlier_rows(outliers: Sequence[Outlier], data: Dataset) -> Tensor:
     """Whether each row is part of one of `outliers`, `(N,)`."""
     found = torch.zeros_like(data.point, dtype=torch.bool)
@@ -71,14 +86,16 @@ class Trust:
         ignored: Sources that are left out.
         rescaled: Sources that are a factor times the truth, each with that factor.
         outliers: Single results that are left out.
+        odd: Runs that are matched, but only have a say near themselves.
     """
 
     ignored: tuple[Source, ...] = ()
     rescaled: tuple[tuple[Source, float], ...] = ()
     outliers: tuple[Outlier, ...] = ()
+    odd: tuple[Oddity, ...] = ()
 
     def __len__(self) -> int:
-        return len(self.ignored) + len(self.rescaled) + len(self.outliers)
+        return len(self.ignored) + len(self.rescaled) + len(self.outliers) + len(self.odd)
 
     def kept(self, data: Dataset) -> Tensor:
         """Whether each row is used, `(N,)`."""
@@ -86,6 +103,13 @@ class Trust:
         for source in self.ignored:
             kept &= ~source.rows(data)
         return kept & ~outlier_rows(self.outliers, data) if self.outliers else kept
+
+    def fitted(self, data: Dataset) -> Tensor:
+        """The same, without the `odd` runs, which have no say in the hyperparameters."""
+        if not self.odd:
+            return self.kept(data)
+        odd = find_rows(data.points, data.points.new_tensor([each.point for each in self.odd]))
+        return self.kept(data) & (odd < 0)[data.point]
 
     def factors(self, data: Dataset) -> Tensor:
         """What each row is to be divided by, `(N,)`."""

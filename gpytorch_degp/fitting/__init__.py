@@ -1,4 +1,4 @@
-"""`fit`: chooses a model's structure and hyperparameters."""
+"""`fit`: makes a model the average of a few fitted ones."""
 
 import warnings
 from collections.abc import Iterable
@@ -7,26 +7,28 @@ from typing import Any
 
 from gpytorch.mlls import MarginalLogLikelihood
 
+from ..data.trust import Trust
 from ..models.base import DerivativeModel, check_marginal
 from ..models.multi_output import MultiOutputGP, check_model, naming_output, outputs_of
 from ..prior.terms import TERMS
+from .averaging import finished, fitted_members
 from .bounding import within_bounds
-from .calibration import variance_scale
-from .optimisers import METHODS
+from .faults import on_trusted_data
+from .held_out import Candidate, ranked, weights
+from .optimisers import METHODS, NEWTON
 from .outliers import with_unseen_outliers
-from .problem import opened
-from .refitting import adopted, still_serves
+from .problem import Problem, opened
+from .refitting import adopted, refitted
 from .report import DistrustWarning, FitReport, report_on
-from .score import Candidate
-from .search import Search, is_negated
-from .writing import write
+from .sources import is_negated
+from .writing import Weighted, write
 
 __all__ = ["DistrustWarning", "FitReport", "fit"]
 
 
 def fit(
     model: DerivativeModel | MultiOutputGP,
-    method: str = "L-BFGS-B",
+    method: str = NEWTON,
     *,
     starts: int | None = None,
     start_from: DerivativeModel | MultiOutputGP | None = None,
@@ -37,25 +39,27 @@ def fit(
     progress: bool = True,
     seed: int = 0,
 ) -> Any:
-    """Choose the model's structure and hyperparameters, in place and repeatably.
+    """Make the model a weighted average of a few fitted ones, in place and repeatably.
 
-    Each candidate structure gets the hyperparameters of least loss, and the one that best predicts
-    held-out points wins. If data is rescaled or left out, one `DistrustWarning` says which. If the
-    fit fails or is interrupted, the model gets the best candidate so far.
+    Each member gets the hyperparameters of least loss, and a weight by how well it predicts
+    held-out points. The model's own modules become the heaviest. If any data is doubted, one
+    `DistrustWarning` says which. If the fit fails or is interrupted, the model gets the best single
+    fit so far.
 
     Args:
         model: A `DerivativeGP`, `MultiSubmodel` or `MultiOutputGP`. Frozen parameters stay.
-        method: `"differential_evolution"` for a global search, or a local method of
+        method: `"Newton"` takes second-order steps where it can, and otherwise runs L-BFGS-B.
+            `"differential_evolution"` starts that from a global search. Or name a local method of
             `scipy.optimize.minimize` that needs no Hessian.
-        starts: How many local searches to run for the plain structure; by default, two.
+        starts: How many local searches to run for the plain kernel; by default, one.
         start_from: A model with the same kernel and mean, such as the last one of an
-            optimisation loop. Its structure is only refitted, unless the data has grown by 30%
-            since it was chosen, the new data surprises it, or `starts` is above one.
-        consider: Which of `"additive"`, `"subspace"`, `"rough"` and `"bowl"` the default kernel
-            may gain. By default, all.
-        require: Those that it must gain.
+            optimisation loop. Its members are only refitted, unless the data has grown by 30%
+            since they were chosen, the new data surprises it, or `starts` is above one.
+        consider: Which of `"additive"`, `"product"`, `"subspace"`, `"metric"`, `"rough"`, `"tail"`
+            and `"bowl"` the members may add to the default kernel. By default, all.
+        require: Those that every member must have.
         calibrate: Whether to widen the variances to match the leave-one-point-out errors. By
-            default, if the kernel is the default one and no variances are stated.
+            default, if the kernel is the default one.
         check_sign: Whether to stop if the negated derivatives predict the values far better.
         progress: Whether to show a progress bar once the fit has taken five seconds, in a
             terminal or a notebook.
@@ -73,9 +77,11 @@ def fit(
     considered = set(TERMS) if consider is None else _terms("consider", consider)
 
     def fitted(model: DerivativeModel, earlier: DerivativeModel | None, output: str) -> FitReport:
-        with opened(model.eval(), known, starts or 2, seed, progress) as problem:
-            search = Search(problem, considered, required, check_sign)
-            report = _fitted(model, search, earlier, (starts or 1) > 1, calibrate)
+        options = known, starts or 1, seed, progress, considered, required
+        with opened(model.eval(), *options) as problem:
+            if required and not problem.chooses_kernel:
+                raise ValueError("require needs the default kernel, with nothing in it frozen.")
+            report = _fitted(model, problem, earlier, check_sign, calibrate)
         if report.distrusted:
             advice = 'To keep all the data as it is, pass noise="exact".'
             warnings.warn(output + " ".join([*report.distrusted, advice]), DistrustWarning, 3)
@@ -95,46 +101,45 @@ def fit(
 
 def _fitted(
     model: DerivativeModel,
-    search: Search,
+    problem: Problem,
     earlier: DerivativeModel | None,
-    afresh: bool,
+    check_sign: bool,
     calibrate: bool | None,
 ) -> FitReport:
-    problem = search.problem
     try:
-        best, searched_points = _best(search, earlier, afresh)
+        members, tried, searched_points = _members(problem, earlier, check_sign)
     except BaseException:
         if problem.progress.best is not None:
-            write(model, problem, problem.progress.best(), 1.0, searched_points=0)
+            write(model, problem, [Weighted(problem.progress.best())], searched_points=0)
         raise
-    if is_negated(best.structure.trust):
+    calibrate = model.has_default_kernel if calibrate is None else calibrate
+    members = within_bounds(members, tried, calibrate)
+    pairs = zip(members, weights(members), strict=True)
+    found = [Weighted(each.fit, w, each.variance_scale if calibrate else 1.0) for each, w in pairs]
+    write(model, problem, found, searched_points)
+    if problem.learns_noise:
+        model.record.trust = with_unseen_outliers(model)
+    if model.measurements.bounds:
+        model.process()  # refuses bounds that the data rules out
+    return report_on(model, members, tried)
+
+
+def _members(
+    problem: Problem, earlier: DerivativeModel | None, check_sign: bool
+) -> tuple[list[Candidate], list[Candidate], int]:
+    """Those to average; all that were tried; and how many points there were when they were."""
+    starts = [] if earlier is None else [adopted(problem, each) for _, each in earlier.members()]
+    if earlier is not None and (members := refitted(problem, starts, earlier)):
+        return members, members, earlier.record.searched_points
+    tried = on_trusted_data(problem, check_sign, [start.parameters for start in starts[:1]])
+    if is_negated(tried[0].structure.trust):
+        problem.progress.best = None
         raise ValueError(
             "The sign of the derivatives seems to be wrong: negated, they predict the values "
             "far better. Forces are minus the gradient. If the sign is right, pass "
             "check_sign=False."
         )
-    if calibrate is None:
-        calibrate = model.has_default_kernel and not (problem.data.variances > 0).any()
-    scale = variance_scale(best, search.tried) if calibrate else 1.0
-    if (bounded := within_bounds(best, search.tried_with(best.structure.trust), scale)) is not best:
-        best, scale = bounded, variance_scale(bounded, search.tried) if calibrate else 1.0
-    write(model, problem, best.fit, scale, searched_points)
-    if problem.learns_noise:
-        model.record.trust = with_unseen_outliers(model)
-    if model.measurements.bounds:
-        model.process()  # refuses bounds that the data rules out
-    return report_on(model, best, search.tried)
-
-
-def _best(search: Search, earlier: DerivativeModel | None, afresh: bool) -> tuple[Candidate, int]:
-    """The result, and how many points there were when its structure was chosen."""
-    problem = search.problem
-    if earlier is not None:
-        start = adopted(problem, earlier)
-        if not afresh and search.allows(start) and still_serves(problem, start, earlier):
-            return search.refitted(start), earlier.record.searched_points
-        search.hints.append(start.parameters)
-    return search.run(), len(problem.model.data.points)
+    return finished(problem, tried), tried, len(problem.model.data.points)
 
 
 def _terms(argument: str, names: Iterable[str]) -> set[str]:

@@ -5,44 +5,44 @@ from collections.abc import Iterator
 
 from ..inference.bounds import Bounds
 from ..inference.process import Process
+from .held_out import Candidate, ranked
 from .problem import Fit, Problem
-from .score import Candidate
 from .starts import stretched
 from .training import screened
-from .writing import write
+from .writing import Weighted, write
 
 STRETCHES = [0.25, 0.35, 0.5, 0.7, 1.4, 2]  # still shorter ones would dodge the bounds' points
-MAX_RIVALS, MAX_BOUNDS = 4, 150  # each trial factorises the bounds many times
+MAX_BOUNDS = 150  # each trial factorises the bounds many times
 CERTAIN = -0.1  # the log probability of bounds that have nothing to add
 
 
-def within_bounds(best: Candidate, tried: list[Candidate], variance_scale: float) -> Candidate:
-    """The structure, and then the lengthscales, under which a bounded f best explains the data.
+def within_bounds(
+    members: list[Candidate], tried: list[Candidate], calibrate: bool
+) -> list[Candidate]:
+    """If the bounds act: the one fit, and its lengthscales, under which they best suit the data.
 
     Bounds can tell noise from wiggles, and a kernel that is too smooth rings on a flat stretch.
     """
-    problem = best.problem
+    best, problem = members[0], members[0].problem
     if not problem.model.measurements.bounds:
-        return best
+        return members
     model, bounds = problem.model.clone(), Bounds(problem.model.measurements.bounds, MAX_BOUNDS)
 
     def process(fit: Fit) -> Process:
-        write(model, problem, fit, variance_scale, searched_points=0)
+        write(model, problem, [Weighted(fit, 1.0, best.variance_scale if calibrate else 1.0)], 0)
         return model.given_data()[1]
 
-    def gain(fit: Fit) -> float:
-        """log p(data | bounds) − log p(data), by Bayes' rule."""
+    def loss(fit: Fit) -> float:
+        """Minus log p(data | bounds), by Bayes' rule."""
         given = process(fit)
-        return bounds.sites(given).log_chance - bounds.log_prior_chance(given)
+        return fit.loss - bounds.sites(given).log_chance + bounds.log_prior_chance(given)
 
     if bounds.sites(process(best.fit)).log_chance > CERTAIN:
-        return best
-    close = [each for each in tried if not each.trails_clearly(best)]
-    rivals = sorted(close, key=lambda each: -each.advantage(best))[:MAX_RIVALS]
-    chosen = max([best, *rivals], key=lambda each: each.advantage(best) + gain(each.fit))
-    starts = [chosen.fit, *_stretched(problem, chosen.fit)]
-    fits = screened(problem, starts, len(starts), cheap=False)
-    return Candidate(problem, min(fits, key=lambda fit: fit.loss - gain(fit)))
+        return members
+    rivals = (screened(problem, [each.fit], cheap=False)[0] for each in ranked(tried))
+    chosen = min([best.fit, *rivals], key=loss)
+    fits = screened(problem, [chosen, *_stretched(problem, chosen)], cheap=False)
+    return [Candidate(problem, min(fits, key=loss))]
 
 
 def _stretched(problem: Problem, fit: Fit) -> Iterator[Fit]:

@@ -1,23 +1,29 @@
 """The trainable hyperparameters as one well-scaled vector with fixed bounds."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from botorch.models.model import Model
 from gpytorch.constraints import Interval
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import Parameter
 
 from ..kernels.lengthscales import lengthscales_in
+from ..kernels.warps import AsinhWarp
 from .problem import Fit, Parameters, Problem
 
 # As shares of the data's range. An input that barely matters must be able to say so, or its small
 # slopes would drag the output scale down.
 LENGTHSCALE_RANGE = (1e-4, 1e8)
 NOISE_RANGE = (1e-7, 1e2)  # from below the nugget, to where nothing of the signal is left
+# The longest step for which a quadratic model may hold, by the parameter's name, where it is not 1.
+REACH = {"log_level": 2.0, "logit": 2.0, "entries": 0.3, "raw_outputscale": 3.0}
 LOG_LIMIT = 100.0  # keeps exp finite
 
 
@@ -61,20 +67,6 @@ class _Entry:
         return limits.inverse_transform(limits.lower_bound + theta.exp())
 
 
-class _Tied(_Entry):
-    """A parameter that moves as a whole, in the shape of `like`: its coordinate is its mean."""
-
-    def __init__(self, parameter: Parameter, like: Tensor) -> None:
-        super().__init__(parameter, None, -LOG_LIMIT, LOG_LIMIT)
-        self.size, self.offsets = 1, like - like.mean()
-
-    def selected(self, whole: Tensor | float) -> Tensor:
-        return super().selected(whole).mean()[None]
-
-    def raw(self, theta: Tensor) -> Tensor:
-        return self.offsets + theta[..., None]
-
-
 class Coordinates:
     """The trainable parameters that `start`'s structure uses, except those named in `fixed`.
 
@@ -112,14 +104,24 @@ class Coordinates:
         for kernel, span, _ in lengthscales_in(model.covar_module, view.data.points):
             if (entry := entries[problem.name(kernel.raw_lengthscale)]).constraint is not None:
                 entry.lower, entry.upper = ((share * span).log() for share in LENGTHSCALE_RANGE)
-        if structure.tied:
-            raw = model.covar_module.base_kernel.raw_lengthscale
-            entries[problem.name(raw)] = _Tied(raw, start.parameters[problem.name(raw)])
         self.entries = {
             name: entry
             for name, entry in entries.items()
             if entry.parameter.requires_grad and entry.size and name not in fixed
         }
+        self._warps = []  # the names of those whose coordinates are `AsinhWarp.plainly`
+        for warp in (
+            each for each in (model.warp.map, model.output_warp) if isinstance(each, AsinhWarp)
+        ):
+            if (names := [*map(problem.name, warp.parameters())])[0] in self.entries and names[
+                1
+            ] in self.entries:
+                self._warps.append(names)
+                for name, limits in zip(names, warp.PLAIN_LIMITS, strict=True):
+                    self.entries[name].lower, self.entries[name].upper = limits
+        ends = accumulate(entry.size for entry in self.entries.values())
+        pairs = zip(self.entries.items(), ends, strict=True)
+        self.slices = {name: slice(end - entry.size, end) for (name, entry), end in pairs}
         self._nothing = view.data.points.new_zeros(0)
         self.lower = self._joined([e.selected(e.lower) for e in self.entries.values()])
         self.upper = self._joined([e.selected(e.upper) for e in self.entries.values()])
@@ -127,17 +129,29 @@ class Coordinates:
     def __len__(self) -> int:
         return len(self.lower)
 
+    @property
+    def reach(self) -> NDArray:
+        """Each coordinate's `REACH`, `(p,)`."""
+        sizes = [entry.size for entry in self.entries.values()]
+        return np.repeat([REACH.get(name.split(".")[-1], 1.0) for name in self.entries], sizes)
+
     def read(self, parameters: Parameters) -> Tensor:
         """θ, `(p,)`, within the bounds."""
+        parameters = self._through(AsinhWarp.plainly, parameters)
         parts = [entry.read(parameters[name]) for name, entry in self.entries.items()]
         return self._joined(parts).nan_to_num(-LOG_LIMIT).clamp(self.lower, self.upper)
 
     def parameters(self, theta: Tensor) -> Parameters:
         """From θ, `(..., p)`; each has θ's batch shape before its own."""
         parts = theta.split([entry.size for entry in self.entries.values()], -1)
-        return {
-            name: e.raw(part) for (name, e), part in zip(self.entries.items(), parts, strict=False)
-        }
+        pairs = zip(self.entries.items(), parts, strict=False)
+        return self._through(AsinhWarp.from_plain, {name: e.raw(part) for (name, e), part in pairs})
+
+    def _through(self, change: Callable, parameters: Parameters) -> Parameters:
+        for names in self._warps:
+            changed = change(*map(parameters.get, names))
+            parameters = parameters | dict(zip(names, changed, strict=True))
+        return parameters
 
     def _joined(self, parts: list[Tensor]) -> Tensor:
         return torch.cat([self._nothing, *parts]).detach()

@@ -1,68 +1,155 @@
-"""A fit's held-out errors in the user's units, where those of different fits can be compared."""
+"""How a fit does on points that it has not seen, which gives its weight and its calibration."""
 
 import math
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ..data.dataset import Dataset
 from ..inference.likelihood import Likelihood
-from ..operators.rows import Rows
+from ..inference.units import in_user_units
 from ..prior.noise import ROUNDING
 from ..prior.prior import Prior
-from ..solvers.solver import HeldOut
+from ..prior.structure import Structure
 from .problem import Fit, Problem
+from .training_data import TrainingData
+
+POWER = 3  # a member's weight is its held-out error to minus this
+LEAST_WEIGHT = 0.1  # of the heaviest's; a lighter member is not worth its time in each prediction
+SAMPLE_ROWS = 2500  # enough to rank the members
 
 
-def comparable_errors(problem: Problem, fit: Fit, held_out: HeldOut) -> Tensor:
-    """The size of each given row's error, and its standard deviation, `(2, N)`.
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A fit, with each point held out in turn, together with that point's near repeats.
 
-    They are NaN for rows that are distrusted or that say nothing new. Neither is smaller than an
-    error that holding out cannot show.
+    Attributes:
+        sampled: Whether a sample of large data will do.
     """
-    structure, data = fit.structure, problem.data
-    view = problem.view(structure.trust)
-    found = torch.stack([held_out.errors, held_out.variances.sqrt()])
-    if structure.output_warp:
-        found = problem.using(fit, lambda prior: _unwarped(prior, view.likelihood, *found))
-    found = found * view.units
-    result = found.new_full((2, len(data)), torch.nan)
-    result[:, view.rows[view.distinct]] = found.hypot(ROUNDING * view.sizes)[:, view.distinct]
-    unexplained = data.values.index_copy(0, view.rows, found[0])
-    result = result.maximum((data.orders == 0) * _hidden_wave(problem, unexplained))
-    return result.where(structure.trust.factors(data) == 1, torch.nan)
+
+    problem: Problem
+    fit: Fit
+    sampled: bool = False
+
+    @property
+    def structure(self) -> Structure:
+        return self.fit.structure
+
+    @property
+    def view(self) -> TrainingData:
+        return self.problem.view(self.structure.trust)
+
+    @cached_property
+    def misses(self) -> Tensor:
+        """Each given row's error, in the user's units and in standard deviations, `(2, N)`.
+
+        Derivatives are along rays as long as the data's range. Results that are set aside are
+        predicted from all the rest. Ignored rows have NaN.
+        """
+        problem, view, trust = self.problem, self.view, self.structure.trust
+        result = problem.data.values.new_full((2, len(problem.data)), torch.nan)
+        likelihood, rows = view.likelihood, torch.arange(len(view.data), device=result.device)
+        if self.sampled and type(likelihood) is Likelihood and not likelihood.is_wide:
+            mask = view.data.sample(SAMPLE_ROWS)
+            likelihood, rows = likelihood.select(mask), view.data.selection(mask)
+        found = problem.using(
+            self.fit, lambda prior: _held_out(prior, likelihood, view.folds[rows])
+        )
+        result[:, view.rows[rows]] = found
+        result[0, view.rows] *= view.units
+        if trust.outliers or trust.odd:
+            whole = problem.view(replace(trust, outliers=(), odd=()))
+            rows = (~trust.fitted(problem.data))[whole.rows].nonzero()[:, 0]
+            data = view.standardised(whole.modelled)
+            found = problem.using(self.fit, lambda p: _predicted(p, likelihood, data, rows))
+            found[0] *= view.units_of(whole.modelled)[rows]
+            result[:, whole.rows[rows]] = found
+        result[0] /= problem.lengths
+        return result
+
+    def error(self, rows: Tensor | None = None) -> float:
+        """The geometric mean of the values' mean error and of the derivatives', over given `rows`.
+
+        By default, those are the rows that it was fitted to.
+        """
+        data, rows = self.problem.data, self._own_rows if rows is None else rows
+        errors, logs = self.misses[0].hypot(ROUNDING * self.view.size[data.orders]), []
+        for kind in data.orders == 0, data.orders > 0:
+            if (used := rows & kind & errors.isfinite()).any():
+                points, index = data.point[used].unique(return_inverse=True)
+                sizes = errors.new_zeros(len(points)).index_add(0, index, errors[used] ** 2).sqrt()
+                shares = self.problem.importance[points]
+                logs.append(math.log(sizes @ shares / shares.sum()))
+        return math.exp(sum(logs) / len(logs)) if logs else math.inf
+
+    @property
+    def value_error(self) -> float:
+        """The values' root mean square error over their spread; 0 without any."""
+        errors = self.misses[0, self._own_rows & (self.problem.data.orders == 0)]
+        return float(errors.square().nanmean().nan_to_num().sqrt() / self.view.size[0])
+
+    @cached_property
+    def variance_scale(self) -> float:
+        """max(1, z̄²) × (N + p)/N × n/(n − 2), for N rows at n points and p hyperparameters.
+
+        z̄² is the mean squared standardised error of the values or of the derivatives, whichever is
+        larger. The other factors allow for having estimated the hyperparameters and z̄².
+        """
+        data, squares, rows = self.problem.data, self.misses[1].square(), self._own_rows
+        kinds = [rows & (data.orders == 0), rows & (data.orders > 0)]
+        kinds += [kind & self.problem.wanted for kind in kinds]
+        means = [float(squares[kind].nanmean().nan_to_num(1, 1)) for kind in kinds]
+        n = len(self.problem.folds[self.problem.wanted].unique())
+        return (
+            max(1.0, *means)
+            * (1 + self.fit.free / max(int(rows.sum()), 1))
+            * (n + 2)
+            / max(n - 1.5, 0.5)
+        )
+
+    @cached_property
+    def _own_rows(self) -> Tensor:
+        rows = torch.zeros_like(self.problem.data.point, dtype=torch.bool)
+        return rows.index_fill(0, self.view.rows[self.view.distinct], True)
 
 
-def _unwarped(prior: Prior, likelihood: Likelihood, errors: Tensor, spreads: Tensor) -> Tensor:
-    """Latent errors and standard deviations, taken back through the output warp."""
-    data: Dataset = likelihood.data
-    given, given_slope = prior.output.forward(data)
-    latent = given - errors
-    value, slope = prior.output.linearised(latent[data.value_rows])
-    derivative = slope * latent + data.values - given / given_slope
-    predicted = value.where(data.orders == 0, derivative)
-    found = torch.stack([data.values - predicted, slope * spreads])
-    return found.hypot(_overshoot(prior, likelihood) * prior.noise.size[data.orders])
+def scores(candidates: list[Candidate]) -> list[float]:
+    """The log of each one's weight over that of the heaviest."""
+    errors = [each.error() if math.isfinite(each.fit.loss) else math.inf for each in candidates]
+    return [0.0 if e == min(errors) else -POWER * math.log(e / min(errors)) for e in errors]
 
 
-def _overshoot(prior: Prior, likelihood: Likelihood) -> Tensor:
-    """How far the warp's bend stretches the intervals between the points, on average.
-
-    An exponential turns a modest latent error into a spike, where there may be no point to show it.
-    """
-    process, rows = likelihood.posterior(prior), Rows(likelihood.probes)
-    centre = process.in_pieces(process.mean, rows)
-    reach = process.in_pieces(process.variance, rows).sqrt()
-    slope = prior.output.linearised(centre)[1]
-    bent = (prior.output.inverse(centre + 2 * reach) - prior.output.inverse(centre - 2 * reach)) / 4
-    return (bent - slope * reach).square().mean().sqrt() / prior.noise.size[0]
+def ranked(candidates: list[Candidate]) -> list[Candidate]:
+    """Those that are worth averaging, the heaviest first."""
+    pairs = sorted(zip(scores(candidates), candidates, strict=True), key=lambda pair: -pair[0])
+    return [each for score, each in pairs if score >= math.log(LEAST_WEIGHT)]
 
 
-def _hidden_wave(problem: Problem, unexplained: Tensor) -> Tensor:
-    """On a grid, the height of a wave between the nodes that has the `unexplained` derivatives.
+def weights(candidates: list[Candidate]) -> list[float]:
+    """They sum to 1."""
+    found = [math.exp(score) for score in scores(candidates)]
+    return [each / sum(found) for each in found]
 
-    Held-out values all lie on the nodes, and so cannot show that there is no such wave.
-    """
-    orders = problem.data.orders
-    heights = unexplained / problem.lengths * (problem.grid_step / math.pi) ** problem.data.degrees
-    return heights[orders > 0].square().nanmean().nan_to_num().sqrt()
+
+def _held_out(prior: Prior, likelihood: Likelihood, folds: Tensor) -> Tensor:
+    """`misses` for the rows of `likelihood`, in their units."""
+    data, (errors, variances, _) = likelihood.data, likelihood.held_out(prior, folds)
+    standard = errors / variances.sqrt()
+    if prior.output_warp is not None:
+        given, given_slope = prior.output.forward(data)
+        value, slope = prior.output.linearised((given - errors)[data.value_rows])
+        derivative = slope * (given - errors) + data.values - given / given_slope
+        errors = data.values - value.where(data.orders == 0, derivative)
+    return torch.stack([errors, standard])
+
+
+def _predicted(prior: Prior, likelihood: Likelihood, data: Dataset, index: Tensor) -> Tensor:
+    """The same for the rows `index` of other `data`."""
+    process, rows = in_user_units(likelihood.posterior(prior)), data.rows(index[:, None])
+    errors = data.values[index] - process.in_pieces(process.mean, rows)
+    noise = process.noise(rows, stated_too=False) + data.variances[index].nan_to_num()
+    return torch.stack(
+        [errors, errors / (process.in_pieces(process.variance, rows) + noise).sqrt()]
+    )

@@ -1,6 +1,7 @@
 """The loss as an optimiser sees it, for a batch of starts."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,9 +18,9 @@ from ..inference.likelihood import Likelihood
 from ..prior.hyperpriors import registered_penalty
 from ..prior.terms import KernelTerm
 from ..solvers.cholesky import NUGGET
+from ..solvers.solver import Evidence
 from .coordinates import Coordinates
-from .problem import Fit, Parameters, Problem
-from .warping import sharpness_penalty
+from .problem import Fit, Parameters, Problem, T, derived_buffers
 
 # Of the kernel, relative to the data's; the least is reached if the mean fits exactly. The nugget
 # grows with it, and acts as noise. That is 6e-5 of the spread at the usual ceiling, and 1e-3 at the
@@ -34,7 +35,7 @@ class _Point(NamedTuple):
 
 
 class Objective:
-    """The loss of each of `starts`, which differ only in their noise and their parameters.
+    """The loss of each of `starts`, which have one structure.
 
     The constant mean, the output scale and the factors of rescaled derivatives have closed-form
     optima. Each evaluation takes them, so that the optimiser need not follow the narrow ridges
@@ -61,7 +62,7 @@ class Objective:
         model, structure, data = problem.model, starts[0].structure, likelihood.data
         self.view = problem.view(structure.trust)
         self.prior = self.view.prior(structure)
-        self._active = torch.stack([problem.switches(start.structure) for start in starts])
+        self._active = problem.switches(structure)
         warps = *model.warp.parameters(), *model.output_warp.parameters()
         self._warp = [problem.name(parameter) for parameter in warps]
         self._level = problem.name(model.likelihood.log_level)
@@ -73,13 +74,12 @@ class Objective:
             moving, shared = set(map(problem.name, only.parameters())), starts[0].parameters
             still = {k: value for k, value in self._relative(shared).items() if k not in moving}
             self._held = still | self._held
-        noisy = self._active.any(0).nonzero()[:, 0].tolist()
-        self.coordinates = Coordinates(problem, starts[0], set(self._held), noisy)
+        self.coordinates = Coordinates(problem, starts[0], set(self._held), list(structure.noisy))
         terms = [term for term, _ in model.terms.used(structure.form)]
         means = model.mean_module, *(t for t in terms if type(t).mean is not KernelTerm.mean)
         of_means = {problem.name(parameter) for mean in means for parameter in mean.parameters()}
         trained_mean = of_means & self.coordinates.entries.keys()
-        derived = *model.terms.buffers(), *model.output_warp.buffers()
+        derived = derived_buffers(model)
         self._held |= {name: starts[0].parameters[name] for name in map(problem.name, derived)}
         relative = [self.coordinates.read(self._relative(start.parameters)) for start in starts]
         self.theta = torch.stack(relative).cpu().numpy()
@@ -88,14 +88,13 @@ class Objective:
         self._own_priors = any(
             module._priors for module in model.modules() if isinstance(module, gpytorch.Module)
         )
-        self._batched = likelihood.takes_batches and model.has_default_kernel
-        self._batched &= not (self._own_priors or trained_mean or any(t._modules for t in terms))
+        self.is_simple = not (self._own_priors or trained_mean or any(t._modules for t in terms))
+        self._batched = likelihood.takes_batches and model.has_default_kernel and self.is_simple
         self._sources = [source.rows(data) for source, _ in structure.trust.rescaled]
-        self._sharpness = sharpness_penalty(problem, len(data)) if structure.warp else None
         self._trend = None
         if not trained_mean:
             with torch.no_grad():
-                self._trend = problem.call(self._mean_and_basis, self._held, self._active[0])
+                self._trend = problem.call(self._mean_and_basis, self._held, self._active)
 
     def __call__(
         self, theta: NDArray, members: NDArray, gradient: bool = True
@@ -124,21 +123,35 @@ class Objective:
         variance, coefficients = solved[0], solved[1:]
         if self._scale:
             found[self._scale] = self._raw_scale(variance)
-            found[self._level] = found[self._level] + self._active[member] * variance.log() / 2
+            found[self._level] = found[self._level] + self._active * variance.log() / 2
         if self._constant and self._has_values:
             found[self._constant] = found[self._constant] + coefficients[-1]
         trust = start.structure.trust
         shares = zip(trust.rescaled, coefficients.tolist(), strict=False)
         rescaled = tuple((source, factor / (1 - share)) for (source, factor), share in shares)
         structure = replace(start.structure, trust=replace(trust, rescaled=rescaled))
-        unused = int(self._active.any(0).sum() - self._active[member].sum())
-        model = self.problem.model
-        if model.has_default_kernel and not structure.tied:  # it has these for every column
-            per_input = 1 + 2 * structure.warp + 2 * structure.form.additive
-            unused += per_input * len(model.roles.axes)
-        derived = sum(term.derived(size) for term, size in model.terms.used(structure.form))
-        free = len(self.coordinates) - unused + len(solved) + derived
-        return Fit(structure, found, loss, converged, free, self.likelihood)
+        return Fit(structure, found, loss, converged, len(self.coordinates))
+
+    @property
+    def solves_scale(self) -> bool:
+        return bool(self._scale)
+
+    def using(self, point: Tensor, work: Callable[[], T]) -> T:
+        """`work()`, while the model has the coordinates `point`, `(..., p)`."""
+        parameters = self._held | self.coordinates.parameters(point)
+        for name in self._warp if point.ndim > 1 else ():
+            if name in self.coordinates.entries:  # to broadcast against points
+                parameters[name] = parameters[name][:, None]
+        return self.problem.call(work, parameters, self._active)
+
+    def keep(self, member: int, loss: float, theta: NDArray, solved: Tensor) -> None:
+        """Note a start's result, if it is its best."""
+        if loss < self.best[member].loss:
+            self.best[member] = _Point(float(loss), theta.copy(), solved)
+
+    def first_losses(self) -> NDArray:
+        """Those of the starts as they are."""
+        return self(self.theta, np.arange(len(self.theta)), gradient=False)[0]
 
     def leader(self) -> Fit:
         """The result with the lowest loss."""
@@ -205,12 +218,8 @@ class Objective:
             return loss, torch.autograd.grad(loss.sum(), point, materialize_grads=True)[0], solved
 
         with torch.set_grad_enabled(gradient):
-            parameters = self._held | self.coordinates.parameters(point)
-            for name in self._warp if point.ndim > 1 else ():
-                if name in self.coordinates.entries:  # to broadcast against points
-                    parameters[name] = parameters[name][:, None]
             try:
-                loss, slope, solved = self.problem.call(work, parameters, self._active[members])
+                loss, slope, solved = self.using(point, work)
             except torch.linalg.LinAlgError:
                 return None
         theta, members = np.atleast_2d(theta), np.atleast_1d(members)
@@ -218,9 +227,8 @@ class Objective:
         failed = ~np.isfinite(table).all(-1)
         losses, slopes = np.where(failed, np.inf, table[:, 0]), table[:, 1:]
         slopes[failed] = 0
-        for member, *found in zip(members, losses, theta, solved.view(len(theta), -1), strict=True):
-            if found[0] < self.best[member].loss:
-                self.best[member] = _Point(float(found[0]), found[1].copy(), found[2])
+        for found in zip(members, losses, theta, solved.view(len(theta), -1), strict=True):
+            self.keep(*found)
         return losses, slopes
 
     def _loss(self) -> tuple[Tensor, Tensor]:
@@ -229,7 +237,7 @@ class Objective:
         mean, basis = self._trend or self._mean_and_basis()
         own = torch.stack([latent - mean, *(rows * latent for rows in self._sources)], -2)
         vectors = torch.cat([own, basis.expand(*own.shape[:-2], -1, -1)], -2)
-        evidence = self.likelihood.evidence(self.prior, vectors)
+        evidence = self._evidence(vectors)
         misfit, coefficients = evidence.least_squares()
         variance = torch.ones_like(misfit)
         if self._scale:
@@ -239,12 +247,14 @@ class Objective:
             slopes = slopes * (1 - rows * coefficients[..., i, None])
         if self._sources or self.prior.output_warp is not None:
             loss = loss - self.likelihood.log_jacobian(evidence, slopes)
-        loss = loss + self.prior.penalty(self.problem.model.has_default_kernel)
-        if self._sharpness is not None:
-            loss = loss + self._sharpness()
-        if self._own_priors:
-            loss = loss + registered_penalty(self.problem.model)
-        return loss, torch.cat([variance[..., None], coefficients.detach()], -1)
+        return loss + self._penalty(), torch.cat([variance[..., None], coefficients.detach()], -1)
+
+    def _evidence(self, vectors: Tensor) -> Evidence:
+        return self.likelihood.evidence(self.prior, vectors)
+
+    def _penalty(self) -> Tensor:
+        total = self.prior.penalty(self.problem.model.has_default_kernel)
+        return total + registered_penalty(self.problem.model) if self._own_priors else total
 
 
 def _is_free(module: Module, name: str) -> bool:

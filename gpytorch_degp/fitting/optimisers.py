@@ -1,21 +1,26 @@
-"""SciPy's optimisers, and BoTorch's batched L-BFGS-B, run on an `Objective`."""
+"""Newton's method, SciPy's optimisers and BoTorch's batched L-BFGS-B, run on an `Objective`."""
 
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from botorch.optim.batched_lbfgs_b import fmin_l_bfgs_b_batched
 from numpy.typing import NDArray
 from scipy.optimize import Bounds, differential_evolution, minimize
 
+from .information import Informed
 from .objective import Objective
 
-GLOBAL = "differential_evolution"
+NEWTON, GLOBAL = "Newton", "differential_evolution"
 WITH_GRADIENTS = ["L-BFGS-B", "BFGS", "CG", "SLSQP", "TNC", "trust-constr"]
-METHODS = [*WITH_GRADIENTS, "COBYLA", "COBYQA", "Nelder-Mead", "Powell", GLOBAL]
+METHODS = [NEWTON, *WITH_GRADIENTS, "COBYLA", "COBYQA", "Nelder-Mead", "Powell", GLOBAL]
 
-MAX_ITERATIONS = 300  # a search that gains for so long is following a ridge to infinity
+SLOWER = 4  # steps of L-BFGS-B that gain as much as one of `newton`
+LEAST_GAIN = 1e-3  # nats
+LEAST_SHARE = 1e-3  # of a step; if so little of it fails, the loss is down to its rounding error
+DAMPINGS = np.geomspace(1e-2, 1e14, 120)
 FAILED = 1e3  # the loss per row that stands in for infinity, which line searches cannot use
 DAMPING = 0.02  # least curvature per row, so that flat directions take no wild steps
 OVERSHOOT = 0.1  # nats per row; so much worse is a line search at work, and no sign of a stall
@@ -23,10 +28,12 @@ CATCHING_UP = 0.2  # the share of its gap to a rival that a start must close to 
 GLOBAL_REACH = 4.0  # around the start, in each coordinate; mostly a factor of e⁴ either way
 
 
-class Patience(NamedTuple):
-    """A search has converged once `evaluations` in a row have gained less than `per_row` nats.
+class Effort(NamedTuple):
+    """How hard a search tries. Rounding noise in the loss rules out a test of the gradient.
 
-    Exact data leaves rounding noise in the loss, so that tests of the gradient never pass.
+    Attributes:
+        evaluations: The most losses for `newton`. L-BFGS-B needs `SLOWER` times as many.
+        per_row: It has converged once its steps gain fewer nats than this.
     """
 
     evaluations: int
@@ -34,9 +41,13 @@ class Patience(NamedTuple):
 
 
 def descend(
-    objective: Objective, patience: Patience, curvature: NDArray | None, to_beat: float
-) -> NDArray:
-    """L-BFGS-B from all the starts at once. Returns whether each converged.
+    objective: Objective,
+    chosen: list[int],
+    effort: Effort,
+    curvature: NDArray | None,
+    to_beat: float,
+) -> list[bool]:
+    """L-BFGS-B from all the `chosen` starts at once. Returns whether each converged.
 
     Args:
         curvature: An estimate of the Hessian, to precondition with.
@@ -45,8 +56,6 @@ def descend(
     start, rows = objective.theta, max(len(objective.likelihood.data), 1)
     lower, upper = _bounds(objective)
     scale = np.eye(len(lower)) if curvature is None else _whitening(curvature / rows)
-    structures = [fit.structure for fit in objective.starts]
-    rivals = np.array([[one == other for other in structures] for one in structures])
     histories: list[list[float]] = [[] for _ in start]
     stalled = np.zeros(len(start), bool)
 
@@ -55,17 +64,17 @@ def descend(
         history.append(lowest[member])
         if loss > lowest[member] + OVERSHOOT * rows:
             history.clear()
-        if len(history) <= patience.evaluations:
+        if len(history) <= SLOWER:
             return False
-        gap = history[-1] - min(lowest[rivals[member]].min(), to_beat)
-        needed = 1e-2 + patience.per_row * rows + CATCHING_UP * gap
-        return history[-patience.evaluations - 1] - history[-1] < needed
+        gap = history[-1] - min(lowest.min(), to_beat)
+        needed = LEAST_GAIN + effort.per_row * rows + CATCHING_UP * gap
+        return history[-SLOWER - 1] - history[-1] < needed
 
     def fun(steps: NDArray, batch_indices: list[int]) -> tuple[NDArray, NDArray]:
         # A start that has stalled is shown a perfect minimum, which ends its search.
         losses, slopes = np.full(len(steps), -FAILED), np.zeros_like(steps)
-        if (going := ~stalled[batch_indices]).any():
-            members = np.array(batch_indices)[going]
+        if (going := ~stalled[chosen][batch_indices]).any():
+            members = np.array(chosen)[batch_indices][going]
             wanted = steps[going] if curvature is None else start[members] + steps[going] @ scale
             theta = wanted.clip(lower, upper)
             found, slope = objective(theta, members)
@@ -76,12 +85,13 @@ def descend(
             slopes[going] = slope / rows if curvature is None else slope @ scale / rows
         return losses, slopes
 
-    first, bounds = start, list(zip(lower, upper, strict=True))
+    first, bounds = start[chosen], list(zip(lower, upper, strict=True))
     if curvature is not None:  # with any finite bounds, L-BFGS-B's first step is Newton's
-        first, bounds = 0 * start, [(-1e3, 1e3)] * len(lower)
-    options = {"maxcor": 30, "factr": 1e4, "pgtol": 1e-6, "maxiter": MAX_ITERATIONS}
+        first, bounds = 0 * first, [(-1e3, 1e3)] * len(lower)
+    most = SLOWER * effort.evaluations
+    options = {"maxcor": 30, "factr": 1e4, "pgtol": 1e-6, "maxiter": most}
     results = fmin_l_bfgs_b_batched(fun, first, bounds, pass_batch_indices=True, **options)[2]
-    return np.array([result.nit < MAX_ITERATIONS for result in results])
+    return [result.nit < most for result in results]
 
 
 def descend_by(objective: Objective, member: int, method: str) -> bool:
@@ -132,11 +142,60 @@ def _single(objective: Objective, member: int, gradient: bool) -> Callable:
     return lambda theta: [part[0] for part in objective(theta[None], np.array([member]), gradient)]
 
 
-def _bounds(objective: Objective) -> tuple[NDArray, NDArray]:
-    return objective.coordinates.lower.cpu().numpy(), objective.coordinates.upper.cpu().numpy()
+def _bounds(objective: Objective) -> NDArray:
+    """`(2, p)`."""
+    return torch.stack([objective.coordinates.lower, objective.coordinates.upper]).cpu().numpy()
 
 
 def _whitening(curvature: NDArray) -> NDArray:
     """The symmetric matrix under which `curvature` becomes a multiple of the identity."""
     values, vectors = np.linalg.eigh(curvature)
     return vectors / np.sqrt(np.abs(values) + DAMPING) @ vectors.T
+
+
+def newton(objective: Informed, member: int, effort: Effort, to_beat: float) -> bool:
+    """Damped steps by the average information, from one start. Returns whether it converged.
+
+    Args:
+        to_beat: A loss that it must be catching up with, to go on.
+    """
+    theta, limits, reach = objective.theta[member], _bounds(objective), objective.coordinates.reach
+    tolerance = LEAST_GAIN + effort.per_row * len(objective.likelihood.data)
+    (loss, derive), share, step, slow = objective.at(theta, member), 1.0, None, 0
+    for _ in range(effort.evaluations if math.isfinite(loss) else 0):
+        if step is None:
+            gradient, hessian = derive()
+            step = _damped_step(gradient, hessian, reach, limits - theta)
+        promised = -share * (gradient + share * hessian @ step / 2) @ step
+        if not promised > tolerance * share / 2:
+            return True
+        if CATCHING_UP * (loss - to_beat) > promised / share:
+            return False
+        new, derive_new = objective.at(theta + share * step, member)
+        if (gain := loss - new) > 0:
+            theta, loss, derive, step = theta + share * step, new, derive_new, None
+            slow = slow + 1 if gain < tolerance else 0
+        if slow == 2 or share < LEAST_SHARE:
+            return True
+        # The valleys curve, so a shorter step does better than one with more damping.
+        share = (
+            min(2 * share, 1)
+            if gain > promised / 2
+            else share
+            if gain > promised / 10
+            else 0.4 * share
+        )
+    return False
+
+
+def _damped_step(gradient: NDArray, hessian: NDArray, reach: NDArray, room: NDArray) -> NDArray:
+    """Levenberg's step, with the least damping that keeps it within `reach`, and in its `room`."""
+    free = np.where(gradient > 0, room[0] < 0, room[1] > 0)
+    steps, scale = np.zeros((len(DAMPINGS), len(gradient))), reach[free]
+    if np.isfinite(hessian).all() and np.isfinite(gradient).all():
+        values, vectors = np.linalg.eigh(hessian[np.ix_(free, free)] * scale * scale[:, None])
+        along = (scale * gradient[free]) @ vectors / (np.abs(values) + DAMPINGS[:, None])
+        steps[:, free] = -scale * (along @ vectors.T)
+    steps = steps.clip(*room)
+    downhill = ((gradient + steps @ hessian / 2) * steps).sum(-1) < 0  # clipping may spoil that
+    return steps[np.argmax(downhill & (np.abs(steps) <= reach).all(-1))]

@@ -1,24 +1,34 @@
-"""Gross errors in large data, of which a search sees only a sample."""
+"""Suspect runs in large data, of which the members see only a sample."""
 
 from dataclasses import replace
 
+import torch
+
 from ..data.dataset import find_rows
-from ..data.trust import Outlier, Trust
+from ..data.trust import WORST, Trust
+from ..inference.units import in_user_units
 from ..models.base import DerivativeModel
+from .runs import judged
 
 
 def with_unseen_outliers(model: DerivativeModel) -> Trust:
-    """The model's trust, with the outliers that all its data shows, each with its whole point."""
-    trust, given = model.record.trust, model.data
-    whole = model.preparation._replace(trust=replace(trust, outliers=()))(given)
-    suspects = given.points.new_tensor([outlier.point for outlier in trust.outliers])
-    points = model.method.outliers(model.prior, whole, model.prepared()[1], suspects)
-    if points is None:
-        return trust
-    lines = given.rows_by_point[find_rows(points, given.points)]
-    outliers = (
-        Outlier.of(given, rows[given.orders[rows] == order])
-        for rows in (line[line >= 0] for line in lines)
-        for order in given.orders[rows].unique()
+    """The model's trust, with the suspect runs that all its data shows."""
+    trust, given, prior = model.record.trust, model.data, replace(model.prior, odd=())
+    sources = replace(trust, outliers=(), odd=())
+    whole, sample = model.preparation._replace(trust=sources)(given), model.prepared()[1]
+    earlier = given.points.new_tensor([each.point for each in (*trust.outliers, *trust.odd)])
+    points = model.method.outliers(prior, whole, sample, earlier)
+    if points is None or not len(points):
+        return trust if points is None else sources
+    suspects = find_rows(given.points, points) >= 0
+    rows = suspects[whole.given.point[whole.rows]]
+    process = in_user_units(model.method.posterior(prior.frozen(), whole.select(~rows), sample))
+    data, index = sources.corrected(given), whole.rows[rows]
+    listed, misses = data.rows(index[:, None]), data.values.new_full((2, len(data)), torch.nan)
+    errors = data.values[index] - process.in_pieces(process.mean, listed)
+    variances = process.in_pieces(process.variance, listed) + process.noise(listed, stated_too=True)
+    misses[:, index] = torch.stack(
+        [errors, errors / (model.variance_scale * variances).sqrt() / WORST]
     )
-    return replace(trust, outliers=tuple(outliers))
+    misses[0] /= given.ray_lengths(prior.scaling.span)
+    return judged(sources, given, prior.scaling.span, suspects, *misses)

@@ -1,7 +1,7 @@
 """What a fit works on, and the value that it passes around."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,15 +15,13 @@ from tqdm import tqdm
 from ..data.dataset import Dataset
 from ..data.spacing import folds_of
 from ..data.trust import Trust
-from ..inference.likelihood import Likelihood
 from ..models.base import DerivativeModel
 from ..models.state import is_trainable
 from ..prior.features import LEARNED_INPUT_WARP, Feature
 from ..prior.prior import Prior
 from ..prior.structure import Structure
-from ..prior.terms import ANY_TERM
+from ..prior.terms import ANY_TERM, TERMS
 from ..solvers.solver import HeldOut
-from .design import grid_step
 from .progress import one_blas_thread, progress_bar
 from .training_data import TrainingData
 
@@ -37,7 +35,7 @@ class Fit:
     """A structure and its hyperparameters: the start of a search, or its result.
 
     Attributes:
-        loss: Comparable only between fits that were `trained_on` the same rows.
+        loss: Comparable only between fits that were trained on the same rows.
         free: How many numbers the data decided.
     """
 
@@ -46,7 +44,6 @@ class Fit:
     loss: float = math.inf
     converged: bool = False
     free: int = 0
-    trained_on: Likelihood | None = None
 
     def having(self, **changes: object) -> "Fit":
         """A start with these changes to the structure."""
@@ -79,6 +76,8 @@ class Problem:
     method: str
     starts: int
     rng: np.random.Generator
+    considered: set[str]
+    required: set[str]
     _views: dict[Trust, TrainingData] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -134,8 +133,12 @@ class Problem:
         return levels == levels.max()
 
     @cached_property
-    def grid_step(self) -> float:
-        return grid_step(self.model.scaling.unit_points(self.data.points))
+    def importance(self) -> Tensor:
+        """Of each point, `(P,)`. Together, cheap runs count no more than the real ones."""
+        wanted = torch.zeros_like(self.data.points[:, 0]).index_fill(
+            0, self.data.point[self.wanted], 1
+        )
+        return wanted.clamp_min(min(wanted.sum() / (1 - wanted).sum(), 1))
 
     def name(self, tensor: Tensor) -> str:
         """Of one of the model's parameters or buffers."""
@@ -176,7 +179,13 @@ class Problem:
 
 @contextmanager
 def opened(
-    model: DerivativeModel, method: str, starts: int, seed: int, show_progress: bool
+    model: DerivativeModel,
+    method: str = "Newton",
+    starts: int = 1,
+    seed: int = 0,
+    show_progress: bool = False,
+    considered: Iterable[str] = TERMS,
+    required: Iterable[str] = (),
 ) -> Iterator[Problem]:
     """The problem of fitting `model`, in a mode in which it can be worked on."""
     if model.batch_shape:
@@ -188,12 +197,18 @@ def opened(
         torch.no_grad(),
     ):
         model.given_likelihood.check_fittable(model.prior)
-        yield Problem(model.clone(), Progress(bar), method, starts, np.random.default_rng(seed))
+        rng, terms = np.random.default_rng(seed), (set(considered), set(required))
+        yield Problem(model.clone(), Progress(bar), method, starts, rng, *terms)
+
+
+def derived_buffers(model: DerivativeModel) -> list[Tensor]:
+    """Those that a fit works out from the data."""
+    return [*model.terms.buffers(), *model.output_warp.buffers(), model.likelihood.steepness]
 
 
 def fitted_tensors(model: DerivativeModel) -> Parameters:
-    """A model's parameters, and the buffers that a fit works out from the data, by name."""
-    derived = {*model.terms.buffers(), *model.output_warp.buffers()}
+    """A model's parameters and its `derived_buffers`, by name."""
+    derived = set(derived_buffers(model))
     buffers = {name: buffer for name, buffer in model.named_buffers() if buffer in derived}
     return dict(model.named_parameters()) | buffers
 

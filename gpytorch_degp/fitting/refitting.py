@@ -6,11 +6,13 @@ import torch
 
 from ..models.base import DerivativeModel
 from ..prior.prior import Prior
-from ..prior.terms import TERM_CONFLICTS, TERMS
-from .candidates import may_warp_output
+from ..prior.terms.subspace import MAX_RANK
+from .held_out import Candidate, ranked
+from .members import may_have, may_warp_output
 from .problem import Fit, Parameters, Problem, fitted_tensors
 from .slopes import bowl_of
 from .starts import exact, optional_noise, simplest, with_term
+from .training import REFIT, trained
 
 GROWTH = 1.3  # with this many times the points, forms that were out of reach may now show
 SURPRISE = 10.0  # standard deviations of the new rows; sound ones stay well within that
@@ -29,7 +31,7 @@ def adopted(problem: Problem, earlier: DerivativeModel) -> Fit:
     if len(own) != len(other) or sum(a.shape == b.shape for a, b in pairs) < len(names):
         raise ValueError("start_from has other parameters; expected the same kernel, mean and d.")
     frozen = {id(p) for p in model.parameters() if not p.requires_grad} | {
-        id(model.terms.additive.unit)
+        id(term.unit) for term in model.terms.values() if hasattr(term, "unit")
     }
     values = {problem.name(a): b.detach().to(a) for a, b in pairs if id(a) not in frozen}
     structure = replace(earlier.structure, warp=earlier.structure.warp and same_warp)
@@ -41,8 +43,18 @@ def adopted(problem: Problem, earlier: DerivativeModel) -> Fit:
     return fit
 
 
-def still_serves(problem: Problem, fit: Fit, earlier: DerivativeModel) -> bool:
-    """Whether the `adopted` structure is one that a search could give, and suits the new data."""
+def refitted(problem: Problem, starts: list[Fit], earlier: DerivativeModel) -> list[Candidate]:
+    """The `adopted` members of `earlier`, after a few steps; or none, if it is time to start anew."""
+    possible = problem.starts == 1 and all(_is_possible(problem, start) for start in starts)
+    if not (possible and _still_serves(problem, starts[0], earlier)):
+        return []
+    problem.progress.best = lambda: starts[0]
+    fits = (trained(problem, [start], REFIT, cheap=False) for start in starts)
+    return ranked([Candidate(problem, fit) for fit in fits])
+
+
+def _still_serves(problem: Problem, fit: Fit, earlier: DerivativeModel) -> bool:
+    """Whether the heaviest member suits the new data."""
     data, structure = problem.data, fit.structure
     if not 0 < len(problem.model.data.points) < GROWTH * earlier.record.searched_points:
         return False
@@ -50,7 +62,7 @@ def still_serves(problem: Problem, fit: Fit, earlier: DerivativeModel) -> bool:
         problem.learns_noise and torch.isin(earlier.data.values.to(data.values), data.values).all()
     ):  # the data at fault may have been mended
         return False
-    if not (_is_possible(problem, fit) and _has_same_levels(problem.model, earlier)):
+    if not _has_same_levels(problem.model, earlier):
         return False
     training = problem.view(structure.trust).training(structure, cheap=False)
     new_rows = max(len(problem.model.data) - len(earlier.data), 1)
@@ -72,15 +84,19 @@ def _has_same_levels(model: DerivativeModel, earlier: DerivativeModel) -> bool:
 
 def _is_possible(problem: Problem, fit: Fit) -> bool:
     structure = fit.structure
-    base, features = simplest(problem, structure.trust).structure, problem.features(structure.trust)
+    base, trust = simplest(problem, structure.trust).structure, structure.trust
     must, may = set(exact(problem, fit).structure.noisy), optional_noise(problem, structure.trust)
     form = structure.form
     return (
         must <= set(structure.noisy) <= must | set(may)
         and (problem.chooses_warp or structure.warp == base.warp)
-        and (problem.chooses_kernel or (form, structure.tied) == (base.form, base.tied))
-        and not any(TERM_CONFLICTS[name].refusal(features) for name in TERMS if getattr(form, name))
-        and (not structure.output_warp or may_warp_output(problem, fit))
+        and (
+            all(may_have(problem, name, trust) for name in form.used)
+            if problem.chooses_kernel
+            else form == base.form
+        )
+        and problem.required <= form.used.keys()
+        and (not structure.output_warp or may_warp_output(problem, trust))
     )
 
 
@@ -97,12 +113,17 @@ def _converted(problem: Problem, fit: Fit, earlier: DerivativeModel) -> Paramete
         return fit.parameters[problem.name(tensor)]
 
     kernel, terms, output = model.covar_module, model.terms, model.output_warp
-    rbf, noise = kernel.base_kernel, model.likelihood
+    rbf, noise, spans = (
+        kernel.base_kernel,
+        model.likelihood,
+        old.span.to(stretch) / model.scaling.span,
+    )
     found = {
         rbf.raw_lengthscale: value(rbf.raw_lengthscale) + stretch.log(),
         kernel.raw_outputscale: value(kernel.raw_outputscale) + 2 * gain.log(),
-        terms.additive.log_lengthscale: value(terms.additive.log_lengthscale)
-        + (old.span.to(stretch) / model.scaling.span).log(),
+        terms.additive.log_lengthscale: value(terms.additive.log_lengthscale) + spans.log(),
+        terms.product.log_lengthscale: value(terms.product.log_lengthscale) + spans.log(),
+        terms.metric.entries: value(terms.metric.entries) / spans.repeat(MAX_RANK),
         terms.subspace.directions: value(terms.subspace.directions) / stretch[:, None],
         output.lower: value(output.lower) * gain + shift,
         output.width: value(output.width) * gain,

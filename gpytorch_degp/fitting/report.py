@@ -1,6 +1,6 @@
 """What `fit` tells the user."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ..data.trust import group_name
@@ -8,11 +8,11 @@ from ..models.base import DerivativeModel
 from ..operators import SUMS
 from ..prior.description import description, row_of
 from ..prior.structure import Structure
-from .score import Candidate
+from .held_out import Candidate, scores, weights
 
 
 class DistrustWarning(UserWarning):
-    """`fit` rescaled or left out some of the data."""
+    """`fit` rescaled or left out some of the data, or found it odd."""
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,13 @@ class FitReport:
             order's size. Sums of operators have the key `"sums"`. Empty if the data is exact.
         warp: The name of the input warp in use, if any.
         variance_scale: The factor on predicted variances, from leave-one-point-out errors.
-        structure: What was chosen, in plain words. `model.structure` has it as a value.
-        candidates: Each structure that was tried, in words, with its score: how much better than
-            the chosen one it predicts held-out points, less its price. Most are negative.
-        distrusted: One sentence for each part of the data that was rescaled or left out.
-        distrusted_rows: The rows of `train_X` at which a result was left out.
+        structure: That of the heaviest member, in plain words. `model.structure` has it as a value.
+            The fields above are also that member's.
+        weights: Each member of the average, in words, with its weight; the heaviest first.
+        candidates: Each structure that was tried, in words, with its score: the log of the weight
+            that its held-out errors earn, over that of the heaviest. Most are negative.
+        distrusted: One sentence for each part of the data that was doubted.
+        distrusted_rows: The rows of `train_X` at which a result was left out, or is odd.
         distrusted_inputs: The inputs whose first derivatives were all rescaled or left out.
     """
 
@@ -42,18 +44,23 @@ class FitReport:
     warp: str | None
     variance_scale: float
     structure: str
+    weights: list[tuple[str, float]]
     candidates: list[tuple[str, float]]
     distrusted: list[str]
     distrusted_rows: list[int]
     distrusted_inputs: list[int]
 
 
-def report_on(model: DerivativeModel, best: Candidate, tried: list[Candidate]) -> FitReport:
-    """For `model`, which has been given the fit of `best`."""
+def report_on(
+    model: DerivativeModel, members: list[Candidate], tried: list[Candidate]
+) -> FitReport:
+    """For `model`, which has become the average of `members`."""
     trust, levels = model.structure.trust, model.likelihood.levels.tolist()
-    rivals = [each for each in tried if each.structure != best.structure]
+    best, forms = members[0], {replace(each.structure, noisy=()) for each in members}
+    every = [*members, *(each for each in tried if replace(each.structure, noisy=()) not in forms)]
+    (first, *rest), names = scores(every), list(map(_named, every))
     sources = [*trust.ignored, *dict(trust.rescaled)]
-    rows = {row_of(outlier, model.train_X) for outlier in trust.outliers}
+    rows = {row_of(outlier, model.train_X) for outlier in (*trust.outliers, *trust.odd)}
     inputs = [
         axis
         for axis in range(model.data.dim)
@@ -67,9 +74,12 @@ def report_on(model: DerivativeModel, best: Candidate, tried: list[Candidate]) -
         model.warp.chosen,
         float(model.variance_scale),
         model.described(),
+        list(zip(names, weights(members), strict=False)),
         [
-            (_named(best), 0.0),
-            *sorted(((_named(c), c.advantage(best)) for c in rivals), key=lambda p: -p[1]),
+            (names[0], 0.0),
+            *sorted(
+                ((n, s - first) for n, s in zip(names[1:], rest, strict=True)), key=lambda p: -p[1]
+            ),
         ],
         model.distrusted(),
         sorted(rows - {-1}),
@@ -79,7 +89,7 @@ def report_on(model: DerivativeModel, best: Candidate, tried: list[Candidate]) -
 
 def _named(candidate: Candidate) -> str:
     problem, structure = candidate.problem, candidate.structure
-    words = partial(description, tied=structure.tied, columns=problem.model.columns)
+    words = partial(description, columns=problem.model.columns)
     return "; ".join([problem.using(candidate.fit, words), *_doubts(structure)])
 
 

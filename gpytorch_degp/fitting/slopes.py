@@ -14,13 +14,17 @@ POINTS_PER_DIRECTION = 3  # fewer gradients lie near a few directions by chance
 BOWL_SHARE = 0.5  # of the gradients' variation, that a bowl must explain to be worth a trial
 
 
-def slope_shape(data: Dataset, span: Tensor) -> Tensor | None:
-    """Lengthscales ∝ 1/rms(∂f/∂xᵢ), as the kernel's own moments have them; `None` if all are 0."""
-    squares = (data.gradients() * span).square()
-    if not squares.nan_to_num().any():
-        return None
-    means = squares.nanmean(0).nan_to_num(float(squares.nanmean()))
-    return means.clamp_min(means.max() / MAX_RATIO**2).rsqrt()
+def steepness_of(data: Dataset, span: Tensor) -> Tensor:
+    """Each input's mean squared slope over that of all inputs, `(d,)`; 1 where it is unknown."""
+    means = (data.gradients() * span).square().nanmean(0)
+    return (means / means.nanmean()).nan_to_num(1).clamp_min(MAX_RATIO**-2)
+
+
+def main_directions(data: Dataset, span: Tensor) -> Tensor:
+    """The eigenvectors of Σggᵀ, `(MAX_RANK, d)`, each times the fourth root of its share."""
+    _, singular, vectors = torch.linalg.svd((data.gradients() * span).nan_to_num(), False)
+    found = _signed(vectors * (singular / singular[0]).nan_to_num().sqrt()[:, None])[:MAX_RANK]
+    return torch.nn.functional.pad(found, (0, 0, 0, MAX_RANK - len(found)))
 
 
 def leading_directions(data: Dataset, span: Tensor) -> tuple[Tensor, int, float] | None:
@@ -45,9 +49,7 @@ def leading_directions(data: Dataset, span: Tensor) -> tuple[Tensor, int, float]
     if gap < CLEAR_GAP:
         return None
     rank = int(index) + 1
-    directions = vectors[:rank] * singular[:rank, None] * sizes
-    # An eigenvector's sign is arbitrary, and rounding must not decide the search's path.
-    directions = directions * directions.gather(1, directions.abs().argmax(1, True)).sign()
+    directions = _signed(vectors[:rank] * singular[:rank, None] * sizes)
     directions = (directions / directions.norm() / span).mT
     padded = torch.nn.functional.pad(directions, (0, MAX_RANK - rank))
     return padded, rank, float(energy[rank:].sum().sqrt())
@@ -72,3 +74,8 @@ def bowl_of(data: Dataset) -> Tensor | None:
     if not left * (free + 1) < (1 - BOWL_SHARE) * free * dg.square().nansum():
         return None
     return torch.stack([(slopes - curvature * x).nanmean(0).nan_to_num(), curvature])
+
+
+def _signed(vectors: Tensor) -> Tensor:
+    """An eigenvector's sign is arbitrary, and rounding must not decide a search's path."""
+    return vectors * vectors.gather(1, vectors.abs().argmax(1, True)).sign()

@@ -1,7 +1,6 @@
 """Guesses at the hyperparameters, from which searches start."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -10,78 +9,72 @@ from torch import Tensor
 
 from ..data.trust import Trust
 from ..kernels.lengthscales import lengthscales_in
+from ..kernels.warps import AsinhWarp
 from ..operators import SUMS
+from ..prior.hyperpriors import typical_lengthscale
 from ..prior.terms import Form
-from .optimisers import GLOBAL
 from .problem import Fit, Parameters, Problem
-from .slopes import slope_shape
-from .training import evolved, screened
-from .warping import warp_starts
+from .slopes import steepness_of
 
-LENGTHSCALES = [0.03, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0]  # times √d, as shares of the data's range
-LOUD, QUIET = 0.1, 1e-3  # noise levels, as shares of each order's size
-
-
-def first_starts(
-    problem: Problem, trust: Trust, count: int, hints: Sequence[Parameters] = ()
-) -> list[Fit]:
-    """For the simplest form: `count` starts for exact data, and some for noisy data.
-
-    `hints` are parameters that may be better than any guess.
-    """
-    view, base = problem.view(trust), simplest(problem, trust)
-    guesses = warp_starts(problem, base) if base.structure.warp else [base]
-    guesses = [_with_unit_variance(problem, guess) for guess in guesses]
-    shape = slope_shape(view.data, view.scaling.span)
-    shapes = [None] if shape is None or view.data.dim == 1 else [None, shape]
-
-    def pool(fits: list[Fit]) -> list[Fit]:
-        return [
-            s for fit in fits for each in shapes for s in lengthscale_starts(problem, fit, each)
-        ]
-
-    starts = screened(
-        problem, [base, *map(base.starting_at, hints), *guesses, *pool(guesses)], min(count, 2)
-    )
-    for _ in range(count - 2):
-        random = view.data.points.new_tensor(problem.rng.lognormal(size=view.data.dim))
-        starts += screened(problem, lengthscale_starts(problem, starts[0], random))
-    if problem.method == GLOBAL:
-        starts += evolved(problem, starts[0])
-    orders = optional_noise(problem, trust)
-    # Noise on the values and noise on the derivatives are rival explanations, with a ridge between.
-    # With no slopes to say otherwise, a short lengthscale is the rival of louder noise.
-    rivals = [LOUD] if 0 not in orders else [LOUD, QUIET] if len(orders) > 1 else [LOUD, 5 * LOUD]
-    for on_values in rivals if orders else []:
-        levels = {order: LOUD if order else on_values for order in orders}
-        noisy = [with_noise(problem, guess, levels) for guess in guesses]
-        starts += screened(problem, pool(noisy) or noisy)
-    if problem.chooses_kernel and shape is not None and len(view.data.points) < view.data.dim:
-        # With fewer points than inputs, free lengthscales can overfit the slopes.
-        kinds = {start.structure: start.having(tied=True) for start in starts}.values()
-        starts += screened(
-            problem, [s for k in kinds for s in lengthscale_starts(problem, k, shape)]
-        )
-    return starts
+STRETCHES = [1.2, 0.45, 0.16, 0.06]  # of the typical lengthscales
+QUIET, LOUD = 0.007, 0.3  # noise levels, as shares of each order's size
+UNEVEN = 6.0  # nats by which a logarithm must even out an input's points; chance rarely gives that
 
 
-def lengthscale_starts(problem: Problem, fit: Fit, shape: Tensor | None = None) -> list[Fit]:
-    """`fit` with each of a range of lengthscales, in the proportions `shape`, `(d,)`, if given."""
-    view = problem.view(fit.structure.trust)
-    if fit.structure.tied:
-        shape = slope_shape(view.data, view.scaling.span)
-    parts = lengthscales_in(problem.model.covar_module, view.data.points)
-    parts = [part for part in parts if part.kernel.raw_lengthscale.requires_grad]
-    starts = []
-    for share in LENGTHSCALES if parts else []:
-        changes: Parameters = {}
-        for kernel, span, axes in parts:
-            value = share * math.sqrt(span.numel()) * span
-            if shape is not None and axes is not None and len(axes) == span.numel():
-                value = value * shape[axes] * shape[axes].pow(-2).mean().sqrt()
-            changes |= _constrained(problem, kernel, "raw_lengthscale", value)
-        starts.append(fit.starting_at(changes))
-    return starts
+def simplest(problem: Problem, trust: Trust) -> Fit:
+    """The model as it was passed, without any feature that the fit is free to choose."""
+    model, view = problem.model, problem.view(trust)
+    steepness = steepness_of(view.data, view.scaling.span)
+    fit = exact(problem, problem.initial.having(trust=trust))
+    fit = fit.starting_at(problem.values_for(model.likelihood, steepness=steepness))
+    if problem.chooses_warp:
+        fit = fit.having(warp=False)
+    elif fit.structure.warp:
+        fit = with_input_warp(problem, fit)
+    if problem.chooses_kernel:
+        fit = fit.having(form=Form())
+        if problem.learns_noise or not fit.structure.noisy:  # frozen noise is in the warp's units
+            fit = fit.having(output_warp=False)
+    return fit
+
+
+def typical(problem: Problem, fit: Fit) -> Fit:
+    """`fit` with the data's variance, and with lengthscales that suit its range and its slopes."""
+    model, view, changes = problem.model, problem.view(fit.structure.trust), Parameters()
+    kernel, steepness = model.covar_module, fit.parameters[problem.name(model.likelihood.steepness)]
+    if type(kernel) is ScaleKernel and kernel.raw_outputscale.requires_grad:
+        changes |= _constrained(problem, kernel, "raw_outputscale", view.relative_size[0] ** 2)
+    lengths = typical_lengthscale(view.scaling, steepness)
+    for part, span, axes in lengthscales_in(kernel, view.data.points):
+        if part.raw_lengthscale.requires_grad:
+            per_input = axes is not None and len(axes) == span.numel()
+            value = lengths[axes] if per_input else math.sqrt(span.numel()) * span / 2
+            changes |= _constrained(problem, part, "raw_lengthscale", value)
+    return fit.starting_at(changes)
+
+
+def with_input_warp(problem: Problem, fit: Fit) -> Fit:
+    """Nearly linear, but logarithmic where points crowd to one end, which a search would miss."""
+    warp, start = problem.model.warp.map, fit.having(warp=True)
+    if not isinstance(warp, AsinhWarp) or not all(p.requires_grad for p in warp.parameters()):
+        return start
+    evening = _evening(problem)
+    logs = evening.abs().log().clamp_min(warp.NEARLY_LINEAR)
+    return start.starting_at(problem.values_for(warp, log_strength=logs, tilt=evening.sign()))
+
+
+def with_output_warp(problem: Problem, fit: Fit) -> Fit:
+    """Nearly linear, over the range of the values."""
+    data, warp = problem.view(fit.structure.trust).data, problem.model.output_warp
+    lower, upper = data.values[data.orders == 0, None].aminmax(dim=0)
+    values = {"lower": lower, "width": upper - lower, "log_strength": warp.NEARLY_LINEAR, "tilt": 0}
+    return fit.having(output_warp=True).starting_at(problem.values_for(warp, **values))
+
+
+def with_any_noise(problem: Problem, fit: Fit, on_values: float, on_others: float) -> Fit:
+    """`fit` with noise at every order that may have it."""
+    orders = optional_noise(problem, fit.structure.trust)
+    return with_noise(problem, fit, {order: on_others if order else on_values for order in orders})
 
 
 def stretched(problem: Problem, fit: Fit, factor: float) -> Fit:
@@ -134,27 +127,6 @@ def noise_levels(problem: Problem, fit: Fit) -> dict[int, float]:
     return {order: math.exp(logs[order]) for order in fit.structure.noisy}
 
 
-def simplest(problem: Problem, trust: Trust) -> Fit:
-    """The model as it was passed, without any feature that the fit is free to choose."""
-    fit = exact(problem, problem.initial.having(trust=trust))
-    if problem.chooses_warp:
-        fit = fit.having(warp=False)
-    if problem.chooses_kernel:
-        fit = fit.having(form=Form(), tied=False)
-        if problem.learns_noise or not fit.structure.noisy:  # frozen noise is in the warp's units
-            fit = fit.having(output_warp=False)
-    return fit
-
-
-def _with_unit_variance(problem: Problem, fit: Fit) -> Fit:
-    """`fit` with the data's variance, if its kernel has an output scale to train."""
-    kernel = problem.model.covar_module
-    if type(kernel) is not ScaleKernel or not kernel.raw_outputscale.requires_grad:
-        return fit
-    variance = problem.view(fit.structure.trust).relative_size[0] ** 2
-    return fit.starting_at(_constrained(problem, kernel, "raw_outputscale", variance))
-
-
 def _constrained(
     problem: Problem, module: torch.nn.Module, name: str, value: Tensor
 ) -> dict[str, Tensor]:
@@ -162,3 +134,17 @@ def _constrained(
     limits = getattr(module, f"{name}_constraint")
     inside = value.clamp(1.01 * limits.lower_bound, 0.99 * limits.upper_bound)
     return {problem.name(getattr(module, name)): limits.inverse_transform(inside)}
+
+
+def _evening(problem: Problem) -> Tensor:
+    """The strength of the logarithm that evens out each input, signed as its tilt; or 0."""
+    u = problem.model.scaling.unit_points(problem.data.points)
+    from_end = torch.stack([u, 1 - u])[:, None].clamp(0, 1)
+    strengths = torch.arange(1.0, 25.0, device=u.device, dtype=u.dtype)
+    growth = strengths.expm1()[:, None, None]
+    slopes = growth / (1 + growth * from_end) / strengths[:, None, None]
+    # The extreme point lies at the end by construction, so its slope is no evidence.
+    evenness = slopes.log().sum(-2) - slopes.log().amax(-2)
+    gain, best = evenness.flatten(0, 1).max(0)
+    uneven = (gain > UNEVEN) & (u.amax(0) > u.amin(0))
+    return torch.cat([strengths, -strengths])[best] * uneven

@@ -9,11 +9,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ..data.dataset import Dataset
-from ..data.groups import balanced_clusters
 from ..data.preparation import Preparation
 from ..data.trust import Trust
-from ..inference.ensemble import Grouped
-from ..inference.likelihood import GROUP_ROWS, Likelihood
+from ..inference.likelihood import Likelihood
 from ..models.base import DerivativeModel
 from ..operators import SUMS
 from ..prior.features import Feature, features_of
@@ -23,8 +21,11 @@ from ..prior.scaling import Scaling, value_moments
 from ..prior.structure import Structure
 from .slopes import spanning_axes
 
-CHEAP_ROWS = 600  # up to here, a search can afford hundreds of exact losses
-GROUPED_ROWS, GROUPED_POINTS = 3000, 300  # in groups, so many cost about as much as `CHEAP_ROWS`
+CHEAP_ROWS = 700  # up to here, a fit can afford a hundred exact losses
+LEAST_POINTS, MOST_POINTS = (
+    14,
+    150,
+)  # fewer say little, and the work per pair soon outweighs the rows'
 BITS = 32  # far below the nugget, and far above what a change of units disturbs
 
 
@@ -51,7 +52,8 @@ class TrainingData:
 
     def __init__(self, model: DerivativeModel, given: Likelihood, folds: Tensor, trust: Trust):
         self.model, scaling = model, model.scaling
-        data, _, self.rows = Preparation(trust, scaling.logarithmic)(given.data)
+        found = Preparation(trust, scaling.logarithmic)(given.data)
+        data, _, self.rows = found.select(trust.fitted(given.data)[found.rows])
         self.modelled, self.folds = data, folds[self.rows]
         self.y_mean, self.y_std, self.size = scaling.y_mean, scaling.y_std, model.likelihood.size
         # One wild number must not set the scale of the rest, even from outside a sample.
@@ -60,7 +62,7 @@ class TrainingData:
             self.size = order_sizes(data, scaling.span)
             if scaling.scales_outputs:
                 self.y_mean, self.y_std = value_moments(data, scaling.span)
-        self.units = self._units(data)
+        self.units = self.units_of(data)
         self.likelihood = given.on(self.standardised(data), self.rows)
         self.sizes = self.size[data.orders] * data.ray_lengths(scaling.span)
         self.contradicted = _orders(repeat_scatter(data, scaling.span, self.size) > 0)
@@ -83,7 +85,7 @@ class TrainingData:
 
     def prior(self, structure: Structure) -> Prior:
         """On the model's own modules, so that it has whatever parameters they are given."""
-        return self.model.prior_for(structure, self.scaling, self.relative_size)
+        return replace(self.model.prior_for(structure, self.scaling, self.relative_size), odd=())
 
     @cached_property
     def features(self) -> set[Feature]:
@@ -135,7 +137,7 @@ class TrainingData:
 
     def standardised(self, data: Dataset) -> Dataset:
         """Other `data` in the same units."""
-        units = self._units(data)
+        units = self.units_of(data)
         values = (data.values - self.y_mean * data.value_part) / units
         data = replace(data, values=values, variances=data.variances / units**2)
         if not (scaling := self.model.scaling).scales_inputs:
@@ -151,21 +153,29 @@ class TrainingData:
             variances=_rounded(data.variances),
         )
 
-    def _units(self, data: Dataset) -> Tensor:
+    def units_of(self, data: Dataset) -> Tensor:
+        """`units` for other `data`."""
         scaling = self.model.scaling
         return self.y_std * (data.ray_lengths(scaling.span) if scaling.scales_inputs else 1)
 
 
 def _cheap_likelihood(likelihood: Likelihood, scaling: Scaling) -> Likelihood:
-    """Its own stand-in, or else a subset's values and small groups of derivatives given them."""
+    """Its own stand-in, or else the exact one of some of the points.
+
+    Half of those are random, and half are close together: a random sample alone would take fine
+    detail for noise.
+    """
+    data = likelihood.data
+    count = min(max(CHEAP_ROWS * len(data.points) // max(len(data), 1), LEAST_POINTS), MOST_POINTS)
     if (own := likelihood.cheaper(CHEAP_ROWS)) is not None:
         return own
-    data = likelihood.data.subset(GROUPED_ROWS, GROUPED_POINTS)
-    count = min(len(data.points), 1 + int((data.orders > 0).sum()) // GROUP_ROWS)
-    labels = data.point.new_tensor(
-        balanced_clusters(scaling.unit_points(data.points).cpu().numpy(), count)
-    )
-    return Grouped(data, labels, count, composite=True, distributed=likelihood.distributed)
+    if count >= len(data.points):
+        return likelihood if type(likelihood) is Likelihood else Likelihood(data)
+    chosen = data.point[data.sample(len(data), count // 2)].unique()
+    places = scaling.unit_points(data.points)
+    distances = (places - places[chosen[len(chosen) // 2]]).norm(dim=-1).index_fill(0, chosen, 0)
+    near = distances.argsort(stable=True)[:count]
+    return Likelihood(data.select(torch.isin(data.point, near)))
 
 
 def _informative(data: Dataset, sizes: Tensor, wide: bool) -> Tensor:

@@ -33,6 +33,8 @@ class Ensemble(Method):
         "MultiSubmodel", {Feature.OUTPUTS: "make an ensemble of each output's model"}
     )
 
+    AVERAGES = False  # its weights and submodels are those of one kernel
+
     labels: Tensor
     count: int
     distributed: bool = False

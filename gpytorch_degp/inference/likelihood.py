@@ -83,7 +83,7 @@ class Likelihood:
 
     def cheaper(self, rows: int) -> "Likelihood | None":
         """A stand-in that costs about as much as `rows` exact ones, if it has one of its own."""
-        return self if len(self.data) <= rows or self.is_wide else None
+        return self if self.is_wide else None
 
     def check_fittable(self, prior: Prior) -> None:
         """Refuse, before any work, what `fit` cannot do well."""

@@ -20,6 +20,7 @@ class Method(ABC):
 
     NAME: ClassVar[str]
     CONFLICTS: ClassVar[Conflicts]
+    AVERAGES: ClassVar[bool] = True  # whether a model may be the average of several
 
     @abstractmethod
     def likelihood(self, data: Dataset) -> Likelihood:

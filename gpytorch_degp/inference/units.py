@@ -2,18 +2,18 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, cached_property, partial, reduce
-from itertools import chain, starmap
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from ..kernels.combinations import Scaled
-from ..kernels.covariance import Covariance, Pairing
+from ..kernels.combinations import Modulated, Scaled
+from ..kernels.covariance import Covariance
 from ..operators.calculus import Function, chain_rule, elementwise_derivatives, operator_polynomials
 from ..operators.rows import Rows, Slot
-from ..operators.sums import Part, Sums
+from ..operators.sums import Sums
 from ..solvers.solver import Factors
 from .point_mean import PointMean, transformed_mean
 from .process import HeldOutValues, Paths, Process, Wrapper
@@ -91,7 +91,7 @@ class Unwarped(_Transformed):
     """f = g(μ) + g′(μ)(z − μ), where z has the mean μ. That keeps it normal."""
 
     def __init__(self, base: Process) -> None:
-        super().__init__(base, partial(_Modulated, linearised=partial(_linearised, base)))
+        super().__init__(base, partial(Modulated, linearised=partial(_linearised, base)))
 
     def explained(self, rows: Rows) -> Factors:
         terms = [
@@ -148,16 +148,3 @@ def _composition(
         return reduce(torch.add, (c[..., 0] * term for c, term in chain(*pairs)))
 
     return applied
-
-
-@dataclass
-class _Modulated(Covariance):
-    """g′(μ(x)) k(x, x′) g′(μ(x′))."""
-
-    inner: Covariance
-    linearised: Callable[[Rows], list[tuple[Rows, Tensor]]]
-
-    def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
-        lefts = list(starmap(Part, self.linearised(a)))
-        rights = lefts if b is a else list(starmap(Part, self.linearised(b)))
-        return self.inner.summed(lefts, rights, pairing, factor)

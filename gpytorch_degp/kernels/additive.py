@@ -49,11 +49,17 @@ class Additive(Covariance):
         return (left @ applied.flatten(-3, -2).mT).unflatten(-1, applied.shape[-3:-1])
 
     def _derivatives(self, gaps: Tensor, order: int) -> list[Tensor]:
-        """Of each input's kernel, `(..., n, m, d)`, by the recurrence of Hermite's polynomials."""
+        """Of each input's kernel, `(..., n, m, d)`."""
         weights, lengthscales = (part[..., None, None, :, :] for part in self.terms())
-        rates = -(lengthscales**-2)
-        pull = rates * gaps[..., None, :]
-        found = [weights * (pull * gaps[..., None, :] / 2).exp()]
-        for p in range(order):
-            found.append(pull * found[p] + p * rates * found[p - 1] if p else pull * found[0])
+        found = gaussian_derivatives(gaps[..., None, :], weights, lengthscales, order)
         return [derivative.sum(-2) for derivative in found]
+
+
+def gaussian_derivatives(gaps: Tensor, weight: Tensor, length: Tensor, order: int) -> list[Tensor]:
+    """Of weight × exp(−gaps²/2 length²), up to `order`, by Hermite's recurrence."""
+    rates = -(length**-2)
+    pull = rates * gaps
+    found = [weight * (pull * gaps / 2).exp()]
+    for p in range(order):
+        found.append(pull * found[p] + p * rates * found[p - 1] if p else pull * found[0])
+    return found

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -102,3 +103,16 @@ class Product(_Binary):
             for j, b1, b2 in b.leibniz()
         )
         return reduce(torch.add, terms)
+
+
+@dataclass
+class Modulated(Covariance):
+    """g(x) k(x, x′) g(x′), where `linearised` gives rows on g·z as weighted rows on z."""
+
+    inner: Covariance
+    linearised: Callable[[Rows], list[tuple[Rows, Tensor]]]
+
+    def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        lefts = list(starmap(Part, self.linearised(a)))
+        rights = lefts if b is a else list(starmap(Part, self.linearised(b)))
+        return self.inner.summed(lefts, rights, pairing, factor)

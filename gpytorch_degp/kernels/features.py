@@ -1,6 +1,7 @@
 """Random Fourier features φ, with E[φ(x)·φ(x′)] = k(x, x′): functions drawn from a kernel."""
 
 import math
+from dataclasses import replace
 from functools import partial, reduce
 
 import torch
@@ -13,7 +14,9 @@ from .affine import Affine
 from .combinations import Mapped, Product, Scaled, Sum, Weighted
 from .covariance import Covariance
 from .formulas import Matern
-from .radial import Gaussians, Radial, rbf_profile
+from .interactions import Interactions
+from .local import Local
+from .radial import Mixture, Radial, rbf_profile
 from .symmetric import Symmetric
 from .translate import RationalQuadratic
 
@@ -45,14 +48,21 @@ def random_features(covariance: Covariance, X: Tensor, count: int) -> Function:
         case Product(first, second):
             one, other = random_features(first, X, count), random_features(second, X, count)
             return lambda x: math.sqrt(count) * one(x) * other(x)
+        case Local():
+            features = random_features(covariance.inner, X, count)
+            return lambda x: covariance.envelope(x) * features(x)
         case Affine():
             draws = X.new_empty(1 + X.shape[-1], count).normal_() / math.sqrt(count)
             return lambda x: draws[0] + x @ draws[1:]
         case Additive(terms):
             return _additive_features(*terms(), count)
-        case Radial(profile=Gaussians(scales)):
+        case Interactions(factors, warp):
+            features = _interaction_features(*factors(), count)
+            return features if warp is None else lambda x: features(warp(x))
+        case Radial(profile=Mixture(scales, tail)) if scales:
+            single = replace(covariance, profile=Mixture(None, tail) if tail else rbf_profile)
             parts: list[Covariance] = [
-                Scaled(_narrowed(covariance, ratio), partial(torch.clone, weight))
+                Scaled(_narrowed(single, ratio), partial(torch.clone, weight))
                 for weight, ratio in zip(*scales(), strict=True)
             ]
             return random_features(reduce(Sum, parts), X, count)
@@ -69,9 +79,8 @@ def random_features(covariance: Covariance, X: Tensor, count: int) -> Function:
 
 
 def _narrowed(radial: Radial, ratio: Tensor) -> Covariance:
-    """An RBF whose lengthscales are `ratio` times those of `radial`."""
-    rbf = Radial(radial.name, rbf_profile, radial.kernel)
-    return Mapped(rbf, lambda rows: [rows.mapped(rows.X / ratio, lambda ray: ray / ratio)])
+    """With lengthscales that are `ratio` times as long."""
+    return Mapped(radial, lambda rows: [rows.mapped(rows.X / ratio, lambda ray: ray / ratio)])
 
 
 def _additive_features(weights: Tensor, lengthscales: Tensor, count: int) -> Function:
@@ -84,12 +93,23 @@ def _additive_features(weights: Tensor, lengthscales: Tensor, count: int) -> Fun
     return lambda x: (2 * shares).sqrt() * torch.cos(x[..., axes] * frequencies + phases)
 
 
+def _interaction_features(shares: Tensor, lengthscales: Tensor, count: int) -> Function:
+    """Each input has a frequency with the chance of its share. Rare ones are drawn more often."""
+    chances = shares.clamp_min(0.5 / len(shares))
+    used = torch.rand(count, len(shares), dtype=shares.dtype, device=shares.device) < chances
+    weights = torch.where(used, shares / chances, (1 - shares) / (1 - chances)).prod(-1)
+    frequencies = used * shares.new_empty(used.shape).normal_() / lengthscales
+    heights, phases = (2 * weights / weights.sum()).sqrt(), 2 * math.pi * torch.rand_like(weights)
+    return lambda x: heights * torch.cos(x @ frequencies.mT + phases)
+
+
 def _radii(radial: Radial, ones: Tensor) -> Tensor | None:
     """Matérn and RQ kernels are mixtures of RBFs; these are draws of their inverse widths."""
     if isinstance(radial, Matern):
         return Gamma(radial.nu * ones, radial.nu * ones).sample().rsqrt()
-    if isinstance(radial, RationalQuadratic):
-        return Gamma(radial.alpha() * ones, radial.alpha() * ones).sample().sqrt()
+    own = radial.alpha if isinstance(radial, RationalQuadratic) else None
+    if tail := (radial.profile.tail if isinstance(radial.profile, Mixture) else own):
+        return Gamma(tail() * ones, tail() * ones).sample().sqrt()
     return ones if radial.profile is rbf_profile else None
 
 

@@ -34,20 +34,34 @@ def rbf_profile(s: Tensor) -> Tensor:
 
 
 @dataclass
-class Gaussians:
-    """The profile Σⱼ wⱼ exp(−s/2ρⱼ²), where `scales()` gives w and ρ, each `(*batch, J)`."""
+class Mixture:
+    """The profile Σⱼ wⱼ (1 + s/2αρⱼ²)^−α, which is a sum of Gaussians if there is no α.
 
-    scales: Callable[[], tuple[Tensor, Tensor]]
+    Attributes:
+        scales: Gives w and ρ, each `(*batch, J)`. By default, both are just 1.
+        tail: Gives α, `(*batch, 1)`.
+    """
+
+    scales: Callable[[], tuple[Tensor, Tensor]] | None
+    tail: Callable[[], Tensor] | None
 
     def __call__(self, s: Tensor) -> Tensor:
         return self.derivatives(s[..., None, :], 0)[0][..., 0, :]
 
     def derivatives(self, s: Tensor, order: int) -> list[Tensor]:
         """As `profile_derivatives`."""
-        weights, ratios = (part[..., None, None] for part in self.scales())
+        scales = self.scales() if self.scales else (s.new_ones(1), s.new_ones(1))
+        weights, ratios = (part[..., None, None] for part in scales)
         rates = -(ratios**-2)
-        terms = weights * (rates / 2 * s[..., None, :, :]).exp()
-        return [(terms * rates**p).sum(-3) for p in range(order + 1)]
+        exponent = rates / 2 * s[..., None, :, :]
+        if self.tail is None:
+            terms = weights * exponent.exp()
+            return [(terms * rates**p).sum(-3) for p in range(order + 1)]
+        alpha = self.tail()[..., None, None]
+        found = [weights * (-alpha * (-exponent / alpha).log1p()).exp()]
+        for p in range(order):
+            found.append(found[p] * (rates * (alpha + p)) / (alpha - exponent))
+        return [term.sum(-3) for term in found]
 
 
 def profile_derivatives(profile: Function, s: Tensor, order: int) -> list[Tensor]:
@@ -55,7 +69,7 @@ def profile_derivatives(profile: Function, s: Tensor, order: int) -> list[Tensor
     if profile is rbf_profile:  # the default, for which autograd is needless overhead
         value = profile(s)
         return list(islice(cycle([value, -value]), order + 1))
-    if isinstance(profile, Gaussians):
+    if isinstance(profile, Mixture):
         return profile.derivatives(s, order)
     terms = elementwise_derivatives(lambda half: profile(2 * half), s.flatten(-2) / 2, order)
     return [term.unflatten(-1, s.shape[-2:]) for term in terms]

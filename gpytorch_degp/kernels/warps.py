@@ -65,6 +65,7 @@ class AsinhWarp(InputWarp):
 
     NEARLY_LINEAR = math.log(0.5)
     LIMITS: ClassVar = {"log_strength": (-5.0, math.log(28)), "tilt": (-2.0, 2.0)}  # 12 decades
+    PLAIN_LIMITS = (-28.0, 28.0), (-14.0, math.log(20))
 
     def __init__(self, X: ArrayLike) -> None:
         super().__init__(X)
@@ -91,7 +92,24 @@ class AsinhWarp(InputWarp):
         return [warped, (outer * last - outer * first) / self.width]
 
     def penalty(self) -> Tensor:
-        return (self.strength + self.tilt.square() / 2).sum(-1)
+        """Half the square of a small strength, and twice a large one."""
+        log_swell = self.plainly(self.log_strength, self.tilt)[1]
+        return (2 * (4 + self.strength.square()).sqrt() - 4 + (log_swell + 1) ** 2 / 50).sum(-1)
+
+    @staticmethod
+    def plainly(log_strength: Tensor, tilt: Tensor) -> tuple[Tensor, Tensor]:
+        """As c and log b, where the slope is ∝ 1/√((1 + cu)² + (bu)²) about the warp's middle.
+
+        In these, the warp changes smoothly from one side of linear to the other.
+        """
+        middle = tilt * (log_strength.exp() / 2 + 2)
+        return log_strength.exp() * middle.tanh(), log_strength - middle.cosh().log()
+
+    @staticmethod
+    def from_plain(bend: Tensor, log_swell: Tensor) -> tuple[Tensor, Tensor]:
+        """The inverse of `plainly`."""
+        strength = bend.hypot(log_swell.exp())
+        return strength.log(), (bend / log_swell.exp()).asinh() / (strength / 2 + 2)
 
     def arc(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The arc's length and start, and asinh's argument at each of its ends."""

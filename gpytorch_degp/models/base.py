@@ -220,6 +220,10 @@ class DerivativeModel(ModelState, GPyTorchModel, FantasizeMixin):  # type: ignor
         details = {"structure": self.described(), "warp": self.warp.chosen or "none"}
         if not self.record.searched_points and self.structure == Structure():
             details["structure"] += " (fit has not chosen it)"
+        if others := self.others:
+            details["structure"] += (
+                f" (weight {self.weight:.2f}, in an average of {1 + len(others)})"
+            )
         details |= self.roles.described(self.data.points, self.columns)
         if bounds := self.measurements.bounds:
             details["bounds"] = f"{sum(int((~t.values.isnan()).any(-1).sum()) for t in bounds)}"
@@ -230,7 +234,7 @@ class DerivativeModel(ModelState, GPyTorchModel, FantasizeMixin):  # type: ignor
 
     def described(self) -> str:
         """The structure that `fit` found, in plain words."""
-        return description(self.prior, self.record.tied, self.columns)
+        return description(self.prior, self.columns)
 
     def distrusted(self) -> list[str]:
         """One sentence for each part of the data that `fit` rescaled or left out."""

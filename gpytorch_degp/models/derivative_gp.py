@@ -158,7 +158,8 @@ class DerivativeGP(DerivativeModel):
                 self.warp.enabled &= not self.warp.automatic
                 self.warp.automatic = False
                 self.variance_scale.fill_(1)
-                self.structure = replace(self.structure, output_warp=False, form=Form(), tied=False)
+                self.structure = replace(self.structure, output_warp=False, form=Form())
+                self.record.others = ()
             self._check_modules()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -266,7 +267,7 @@ def _default_kernel(scaling: Scaling) -> Kernel:
     with torch.device(scaling.span.device):
         rbf = RBFKernel(ard_num_dims=len(scaling.span), lengthscale_constraint=logarithmic())
         kernel = ScaleKernel(rbf, outputscale_constraint=logarithmic()).double()
-        rbf.lengthscale = typical_lengthscale(scaling)
+        rbf.lengthscale = typical_lengthscale(scaling, torch.ones_like(scaling.span))
     return kernel
 
 

@@ -4,6 +4,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -20,6 +21,7 @@ from ..data.dataset import Dataset
 from ..data.measurements import Measurements
 from ..data.preparation import Preparation, Prepared
 from ..data.tables import Table
+from ..inference.average import averaged
 from ..inference.bounds import FITTED_CLEARANCE, Bounds
 from ..inference.kriging import Solved
 from ..inference.likelihood import Likelihood
@@ -36,7 +38,7 @@ from ..prior.noise import Noise, RowNoise
 from ..prior.outputs import OutputWarp
 from ..prior.prior import OptionalWarp, Prior
 from ..prior.scaling import Float64, Scaling
-from ..prior.structure import Record, Structure
+from ..prior.structure import Member, Record, Structure
 from ..prior.terms import Terms
 
 
@@ -86,16 +88,28 @@ class ModelState(Float64, GP):
     def structure(self) -> Structure:
         """The model's present form: its warps, terms and noise, and the data that it trusts."""
         noisy, record = tuple(self.likelihood.active.nonzero()[:, 0].tolist()), self.record
-        return Structure(
-            self.warp.enabled, record.output_warp, record.form, noisy, record.tied, record.trust
-        )
+        return Structure(self.warp.enabled, record.output_warp, record.form, noisy, record.trust)
 
     @structure.setter
     def structure(self, new: Structure) -> None:
         record, active = self.record, self.likelihood.active
         self.warp.enabled, record.output_warp = new.warp, new.output_warp
-        record.form, record.tied, record.trust = new.form, new.tied, new.trust
+        record.form, record.trust = new.form, new.trust
         active.copy_(new.switches(active))
+
+    @property
+    def others(self) -> tuple[Member, ...]:
+        """The lighter members of the average."""
+        return self.record.others if self.method.AVERAGES else ()
+
+    @property
+    def weight(self) -> float:
+        """That of the heaviest member, which the model's own modules are."""
+        return 1 - sum(member.weight for member in self.others)
+
+    def members(self) -> list[tuple[float, Self]]:
+        """Each member of the average with its weight, heaviest first. The others are copies."""
+        return [(self.weight, self), *((each.weight, self._as(each)) for each in self.others)]
 
     @property
     def features(self) -> set[Feature]:
@@ -126,9 +140,8 @@ class ModelState(Float64, GP):
         output = self.output_warp if structure.output_warp else None
         noise = RowNoise(self.likelihood, scaling.span, sizes, scaling.y_variance)
         kernel, mean, terms = self.covar_module, self.mean_module, self.terms
-        return Prior(
-            kernel, mean, warp, terms, structure.form, output, scaling, noise, self.discrete
-        )
+        form, odd = structure.form, structure.trust.odd
+        return Prior(kernel, mean, warp, terms, form, output, scaling, noise, self.discrete, odd)
 
     @property
     def preparation(self) -> Preparation:
@@ -180,18 +193,10 @@ class ModelState(Float64, GP):
         return self._posterior()[1] if cache.is_updated and not updates else cache.process
 
     def given_data(self) -> tuple[Solved, Process]:
-        """The method's posterior, and that in the user's units, without bounds or fantasies."""
-        prior = self._calibrated_prior()
-        solved = self.method.posterior(prior, *self.prepared())
-        process = in_user_units(solved)
-        if prior.output.is_linear:
-            return solved, process
-        # Derivatives that came later, without a value, can only update the linearised model.
-        data = self.trusted_data
-        if len(rest := (~data.composable).nonzero()):
-            given = data.values[rest[:, 0]], data.variances[rest[:, 0]]
-            process = process.condition(data.rows(rest), *given)
-        return solved, process
+        """The method's own posterior, and the average in the user's units, without any bounds."""
+        weights, members = zip(*self.members(), strict=True)
+        solved, processes = zip(*(member._alone() for member in members), strict=True)
+        return solved[0], averaged(processes, weights)
 
     def held_out(self) -> HeldOutValues:
         """In the user's units. Bounds and fantasies play no part."""
@@ -199,8 +204,9 @@ class ModelState(Float64, GP):
         with _on_its_own():
             if cache and not cache.is_updated and cache.fingerprint == fingerprint(self):
                 return cache.process.held_out()
-            solved = self.method.validated(self._calibrated_prior(), *self.prepared())
-            return in_user_units(solved).held_out()
+            weights, members = zip(*self.members(), strict=True)
+            solved = [self.method.validated(m._calibrated_prior(), *m.prepared()) for m in members]
+            return averaged(list(map(in_user_units, solved)), weights).held_out()
 
     def clone(self) -> Self:
         """A copy with its own hyperparameters, which shares the data."""
@@ -220,6 +226,33 @@ class ModelState(Float64, GP):
                     memo.setdefault(id(hooks), OrderedDict())
         result.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return result
+
+    @torch.no_grad()
+    def _as(self, member: Member) -> Self:
+        self.prepared()
+        model, own = self.clone(), self.structure
+        model.record.others, model._trusted = (), self._trusted
+        tensors = dict([*model.full.named_parameters(), *model.full.named_buffers()])
+        for name, values in member.tensors.items():
+            tensors[name].copy_(tensors[name].new_tensor(values))
+        later = sorted(set(own.noisy) - set(member.structure.noisy))  # as repeats came to differ
+        model.likelihood.log_level[later] = self.likelihood.log_level[later]
+        model.structure = replace(member.structure, noisy=own.noisy, trust=own.trust)
+        return model
+
+    def _alone(self) -> tuple[Solved, Process]:
+        """`given_data`, for the heaviest member."""
+        prior = self._calibrated_prior()
+        solved = self.method.posterior(prior, *self.prepared())
+        process = in_user_units(solved)
+        if prior.output.is_linear:
+            return solved, process
+        # Derivatives that came later, without a value, can only update the linearised model.
+        data = self.trusted_data
+        if len(rest := (~data.composable).nonzero()):
+            given = data.values[rest[:, 0]], data.variances[rest[:, 0]]
+            process = process.condition(data.rows(rest), *given)
+        return solved, process
 
     def _calibrated_prior(self) -> Prior:
         return self.prior.frozen().inflated(self.variance_scale.clone(), self.record.scales_stated)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..arguments.labels import Names
-from ..data.trust import Outlier, Source, Trust
+from ..data.trust import Oddity, Outlier, Source, Trust
 from ..operators import SUMS
 from .prior import Prior
 
@@ -20,7 +20,7 @@ def noun(order: int) -> str:
 
 
 @torch.no_grad()
-def description(prior: Prior, tied: bool, columns: Names) -> str:
+def description(prior: Prior, columns: Names) -> str:
     """For example, "logarithmic output; additive in x0 to x3"."""
     continuous, found = torch.ones_like(prior.scaling.span), []
     continuous[[] if prior.discrete is None else prior.discrete.axes] = 0
@@ -38,8 +38,6 @@ def description(prior: Prior, tied: bool, columns: Names) -> str:
         found.append(f"warped in {naming(slopes.amax(0) - slopes.amin(0), BENT)}")
     for term, size in prior.terms.used(prior.form):
         found.append(term.described(prior.kernel.base_kernel, size, naming))
-    if tied:
-        found.append("lengthscales set by the slopes")
     return "; ".join(found) or "plain"
 
 
@@ -70,14 +68,25 @@ def distrust(trust: Trust, train_X: Tensor, columns: Names) -> list[str]:
             for source, factor in trust.rescaled
         ),
         *(
-            f"The {placed(o)} left out, being far from what the rest predicts."
+            f"The {placed(o)} left out: the run's other results agree with the rest, and so contradict it."
             for o in trust.outliers[:MAX_OUTLIERS]
         ),
         *([f"So are {unlisted} more results."] if unlisted > 0 else []),
+        *([_odd_runs(trust, train_X)] if trust.odd else []),
     ]
 
 
-def row_of(outlier: Outlier, train_X: Tensor) -> int:
+def _odd_runs(trust: Trust, train_X: Tensor) -> str:
+    rows = sorted(row_of(each, train_X) for each in trust.odd)
+    places = [f"row {row}" for row in rows if row >= 0][:MAX_OUTLIERS]
+    more = [f"{len(rows) - len(places)} more"] if len(rows) > len(places) else []
+    return (
+        f"The results at {', '.join(places + more)} are far from what the rest predicts. They are "
+        "matched, but only have a say near themselves; if a run failed, set it to NaN."
+    )
+
+
+def row_of(outlier: Outlier | Oddity, train_X: Tensor) -> int:
     """The first row of `train_X` at its point, or −1."""
     rows = (train_X == train_X.new_tensor(outlier.point)).all(-1).nonzero()
     return int(rows[0]) if len(rows) else -1

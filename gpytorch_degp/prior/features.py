@@ -21,7 +21,7 @@ class Feature(StrEnum):
     OWN_KERNEL = "a given kernel"
     FROZEN_KERNEL = "a frozen kernel"
     OWN_MEAN = "a given or frozen mean"
-    OWN_NOISE = "stated variances or frozen noise"
+    OWN_NOISE = "frozen noise"
     ONLY_DISCRETE = "only discrete columns"
     SUMS = "sums of operators as data"
     LONE_DERIVATIVES = "derivatives without a value"
@@ -61,7 +61,6 @@ def features_of(data: Dataset) -> set[Feature]:
         Feature.SKIPPED_ORDERS: (~data.composable & ~lone & (data.orders != SUMS)).any(),
         Feature.HIGH_ORDER: data.max_order > MAX_WARPED_ORDER,
         Feature.TWO_VALUES: len(data.values[data.orders == 0].unique()) <= 2,
-        Feature.OWN_NOISE: (data.variances > 0).any(),
     }
     return {feature for feature, present in found.items() if present}
 

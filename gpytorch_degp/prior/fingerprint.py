@@ -15,6 +15,7 @@ def fingerprint(model: Any) -> list[Any]:
     """Equal for as long as the predictions are. It has values, as `.data` leaves no trace."""
     modules: list[Any] = [model]
     found, tensors = [model.measurements, model.record.form, model.record.trust], []
+    found += model.record.others
     terms = model.terms._modules
     unused = {None, *(terms[name] for name, size in vars(model.record.form).items() if not size)}
     for module in modules:  # torch's own iterators would be most of a small prediction's time

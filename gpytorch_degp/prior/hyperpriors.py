@@ -9,12 +9,14 @@ from .scaling import Scaling
 
 # The default kernel's log lengthscales are normal about their mean, and that about a typical one.
 # Independent priors would pull on the mean d times over.
-LENGTHSCALE_SPREAD, MEAN_LENGTHSCALE_SPREAD = 2.0, 4.0
+LENGTHSCALE_SPREAD, MEAN_LENGTHSCALE_SPREAD = 1.0, 3.0
 SINGLE_SPREAD = 1.0  # a single input's weight, and not its lengthscale, says how much it matters
 
 
-def typical_lengthscale(scaling: Scaling) -> Tensor:
-    return 0.5 * math.sqrt(len(scaling.span)) * (scaling.span / scaling.width)
+def typical_lengthscale(scaling: Scaling, steepness: Tensor) -> Tensor:
+    """`(d,)`: shorter for inputs with a greater share of the squared slopes, `steepness`."""
+    logs = -steepness.log() / 4
+    return 0.5 * math.sqrt(len(logs)) * (logs - logs.mean()).exp() * scaling.span / scaling.width
 
 
 def registered_penalty(model: gpytorch.Module) -> Tensor | float:

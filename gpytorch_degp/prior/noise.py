@@ -17,6 +17,7 @@ from ..operators.sums import Sums
 from ..solvers.solver import System
 from .scaling import Float64, value_moments
 
+EVEN_SHARE = 0.1  # of the slopes' noise is the same in each input; the rest follows their size
 ROUNDING = 1e-6  # relative; numbers that differ by less are the same result
 
 
@@ -27,17 +28,20 @@ class Noise(Float64, _GaussianLikelihoodBase):
     along rays as long as the data's range.
 
     Attributes:
+        steepness: Each input's mean squared slope over that of all inputs, as `fit` found it.
         follows_kernel: Whether each input's share of the slopes' noise is its share of their prior
             variance, and not an equal one. Data that is too wide for a dense matrix needs that.
     """
 
     active: Tensor
     size: Tensor
+    steepness: Tensor
 
     def __init__(self, data: Dataset, span: Tensor, learned: bool, wide: bool) -> None:
         super().__init__(noise_covar=None)
         self.learned, self.follows_kernel = learned, wide
         self.register_buffer("size", order_sizes(data, span))
+        self.register_buffer("steepness", torch.ones_like(span))
         self.register_buffer("active", torch.zeros_like(self.size, dtype=torch.bool))
         self.log_level = torch.nn.Parameter(torch.full_like(self.size, math.log(0.1)))
         self.admit(repeat_scatter(data, span, self.size))
@@ -134,9 +138,9 @@ class RowNoise:
         if self.module.follows_kernel and data.max_order:
             form = covariance.radial_form(Rows(data.points[:1], (Slot(span[None, None]),)))
             if form is not None and form.per_input:
-                steepness = form.rows.slots[0].ray.flatten()
-                return span * steepness.square().mean().sqrt() / steepness
-        return span
+                rates = form.rows.slots[0].ray.flatten()
+                return span * rates.square().mean().sqrt() / rates
+        return span * torch.lerp(self.module.steepness, span.new_ones(()), EVEN_SHARE).rsqrt()
 
 
 def _squared_lengths(rows: Rows, unit: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..data.dataset import Dataset
-from ..kernels.combinations import Mapped, Scaled
+from ..data.trust import Oddity
+from ..kernels.combinations import Mapped, Scaled, Sum
 from ..kernels.covariance import Covariance
 from ..kernels.discrete import Discrete
+from ..kernels.local import Local
 from ..kernels.translate import covariance_of, warped
 from ..kernels.warps import AsinhWarp, InputWarp, KumaraswamyWarp
 from ..operators.calculus import applied_flat
@@ -29,6 +31,8 @@ from .noise import RowNoise
 from .outputs import OutputTransform, OutputWarp
 from .scaling import Scaling
 from .terms import Form, Terms
+
+LOCAL_LENGTH = 0.4  # of an odd run's distance to its nearest neighbour
 
 
 class OptionalWarp(Module):
@@ -66,6 +70,7 @@ class Prior:
     scaling: Scaling
     noise: RowNoise
     discrete: Discrete | None
+    odd: tuple[Oddity, ...] = ()
     inflation: Tensor | None = None  # multiplies the kernel
 
     @property
@@ -79,8 +84,8 @@ class Prior:
         if (inflation := self.inflation) is not None:
             covariance = Scaled(covariance, lambda: inflation)
         if self.scaling.scales_inputs:
-            return Mapped(covariance, lambda rows: [self.scaling.forward(rows)], per_input=True)
-        return covariance
+            covariance = Mapped(covariance, lambda rows: [self.scaling(rows)], per_input=True)
+        return Sum(covariance, self._local()) if self.odd else covariance
 
     @property
     def output(self) -> OutputTransform:
@@ -121,13 +126,14 @@ class Prior:
         for warp in self.warp, self.output_warp:
             total = total if warp is None else total + warp.penalty()
         if default_kernel:
-            logs = (self.kernel.base_kernel.lengthscale / typical_lengthscale(self.scaling)).log()
+            typical = typical_lengthscale(self.scaling, self.noise.module.steepness)
+            logs = (self.kernel.base_kernel.lengthscale / typical).log()
             total = total + pooled_penalty(logs, LENGTHSCALE_SPREAD, MEAN_LENGTHSCALE_SPREAD)
         parts = [each for term, _ in self.terms.used(self.form) for each in term.penalties()]
         if (discrete := self.discrete) is not None:
             parts.append(discrete.penalty())
             if (logs := discrete.log_lengthscale).numel():
-                parts.append(pooled_penalty(logs, SINGLE_SPREAD, LENGTHSCALE_SPREAD))
+                parts.append(pooled_penalty(logs, SINGLE_SPREAD, 2.0))
         return sum(parts, total[..., 0])
 
     def trend(self, data: Dataset) -> tuple[Tensor, Tensor]:
@@ -140,14 +146,32 @@ class Prior:
         mean, basis = self.trend(data)
         return torch.cat([(self.output.forward(data)[0] - mean)[None], basis])
 
+    def row_noise(self, data: Dataset, covariance: Covariance) -> Tensor:
+        """The variance of each row's noise, `(..., N)`."""
+        noise = self.noise.of_data(data, covariance)
+        if self.output_warp is not None and (stated := data.variances > 0).any():
+            return torch.where(stated, noise * self.output.forward(data)[1] ** 2, noise)
+        return noise
+
     def system(self, data: Dataset) -> System:
         """The covariance of `data`, noise included."""
         covariance = self.covariance
-        noise = self.noise.of_data(data, covariance)
-        if self.output_warp is not None and (stated := data.variances > 0).any():
-            noise = torch.where(stated, noise * self.output.forward(data)[1] ** 2, noise)
+        noise = self.row_noise(data, covariance)
         isotropic = self.noise.is_isotropic(data, warped=self.warp is not None)
         terms = (term for term, _ in self.terms.used(self.form))
         trained = [m for m in (self.kernel, *terms, self.warp, self.discrete) if m is not None]
         parameters = tuple(p for module in trained for p in module.parameters() if p.requires_grad)
         return System(covariance, data, noise, parameters, isotropic)
+
+    @torch.no_grad()
+    def _local(self) -> Local:
+        span = self.scaling.span
+        centres, neighbours, expected, surprises = map(span.new_tensor, zip(*self.odd, strict=True))
+        steps = (neighbours - centres[:, None]) / span
+        squares = steps.square().sum(-1, keepdim=True)
+        ends = (
+            torch.stack([expected, expected + surprises]) - self.scaling.y_mean
+        ) / self.scaling.y_std
+        ends = ends if self.output_warp is None else self.output_warp.on_values(ends, 0)[0]
+        lengths = LOCAL_LENGTH * squares.amin(1).median().sqrt() * span
+        return Local(centres, steps / squares / span, (ends[1] - ends[0]).abs(), lengths)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..arguments.labels import Names
-from ..data.trust import Outlier, Source, Trust
+from ..data.trust import Oddity, Outlier, Source, Trust
 from .terms import Form
 
 
@@ -21,7 +21,6 @@ class Structure:
         output_warp: Whether the values are, by a learned warp.
         form: The terms that the default kernel has gained.
         noisy: The orders of derivative that have learned noise; 0 is the values.
-        tied: Whether the lengthscales keep the proportions that the slopes give them.
         trust: The data that is rescaled or left out.
     """
 
@@ -29,7 +28,6 @@ class Structure:
     output_warp: bool = False
     form: Form = field(default_factory=Form)
     noisy: tuple[int, ...] = ()
-    tied: bool = False
     trust: Trust = field(default_factory=Trust)
 
     def switches(self, like: Tensor) -> Tensor:
@@ -37,12 +35,41 @@ class Structure:
         return like.new_tensor([order in self.noisy for order in range(len(like))])
 
 
+@dataclass(frozen=True, eq=False)
+class Member:
+    """One more model of the same data, as its differences from the one that holds it.
+
+    Attributes:
+        structure: Without its `trust`, which they share.
+        tensors: The values of the model's parameters and buffers that differ, by name.
+    """
+
+    weight: float
+    structure: Structure
+    tensors: dict[str, Any]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Member":
+        return self
+
+    def plain(self) -> dict[str, Any]:
+        """As JSON can hold it."""
+        own = self.structure
+        switches = {"warp": own.warp, "output_warp": own.output_warp, "noisy": own.noisy}
+        return {"weight": self.weight, "tensors": self.tensors, "form": own.form.used, **switches}
+
+    @staticmethod
+    def of(weight: float, tensors: dict, form: dict, noisy: list[int], **warps: Any) -> "Member":
+        """The inverse of `plain`."""
+        return Member(weight, Structure(form=Form(**form), noisy=tuple(noisy), **warps), tensors)
+
+
 class Record(torch.nn.Module):
     """What a fit decided that no other module holds. It is stored as JSON, in a tensor of bytes.
 
     Attributes:
         columns: The names of the inputs, as text.
-        output_warp, form, tied, trust: As in `Structure`.
+        output_warp, form, trust: As in `Structure`.
+        others: The models that this one is averaged with. It has the rest of the weight.
         searched_points: How many points there were when those were chosen; 0 before any fit.
         scales_stated: Whether the calibration also scales stated variances, as it must to leave
             the mean alone. It did not in release 0.1.
@@ -51,7 +78,8 @@ class Record(torch.nn.Module):
     def __init__(self, columns: Names) -> None:
         super().__init__()
         self.columns = columns and list(map(str, columns))
-        self.output_warp, self.form, self.tied, self.trust = False, Form(), False, Trust()
+        self.output_warp, self.form, self.trust = False, Form(), Trust()
+        self.others: tuple[Member, ...] = ()
         self.searched_points, self.scales_stated = 0, True
 
     def check_columns(self, state: Tensor) -> None:
@@ -61,11 +89,11 @@ class Record(torch.nn.Module):
             raise ValueError(f"The state_dict is for the columns {saved}; the model has {own}.")
 
     def get_extra_state(self) -> Tensor:
-        used = {term: size for term, size in asdict(self.form).items() if size}
-        structure = {"output_warp": self.output_warp, "form": used, "tied": self.tied}
+        structure = {"output_warp": self.output_warp, "form": self.form.used}
         saved = {
             "columns": self.columns,
             "structure": structure | {"trust": asdict(self.trust)},
+            "others": [member.plain() for member in self.others],
             "searched_points": self.searched_points,
             "scales_stated": self.scales_stated,
         }
@@ -75,12 +103,14 @@ class Record(torch.nn.Module):
         saved = _decoded(state)
         structure, trust = saved["structure"], saved["structure"]["trust"]
         self.searched_points, self.scales_stated = saved["searched_points"], saved["scales_stated"]
-        self.output_warp, self.tied = structure["output_warp"], structure["tied"]
-        self.form = Form(**structure["form"])
+        self.output_warp, self.form = structure["output_warp"], Form(**structure["form"])
+        self.others = tuple(Member.of(**member) for member in saved.get("others", ()))
+        odd = trust.get("odd", ())
         self.trust = Trust(
             tuple(Source(*source) for source in trust["ignored"]),
             tuple((Source(*source), factor) for source, factor in trust["rescaled"]),
             tuple(Outlier(tuple(x), order, tuple(y)) for x, order, y in trust["outliers"]),
+            tuple(Oddity(tuple(x), tuple(map(tuple, near)), *rest) for x, near, *rest in odd),
         )
 
 

@@ -26,7 +26,7 @@ from ..helpers import (
 OPERATORS = [VALUE, Partial(1), Partial(0, 0), Directional(normal(2, 3), [0.3, -1.2, 0.5])]
 FORMS = [
     Form(additive=a, subspace=s, rough=r) for a, s, r in itertools.product([0, 1], [0, 2], [0, 1])
-][1:]
+][1:] + [Form(product=1), Form(tail=1, metric=2, product=1), Form(tail=1, product=1, additive=1)]
 
 
 def with_form(form, warp=None, n=4):
@@ -55,9 +55,18 @@ def written_out(model, form):
         s = (gap / model.covar_module.base_kernel.lengthscale[0]).square().sum()
         if form.subspace:
             s = s + ((a - b) @ (first + shear * second)) ** 2 + ((a - b) @ second) ** 2
+        if form.metric:
+            V = terms.metric.entries[:6].view(2, 3) / terms.metric.unit
+            s = s + (V @ gap).square().sum()
+        alpha = terms.tail.log_alpha.exp()[0]
+        main = (1 + s / 2 / alpha) ** -alpha if form.tail else profile(s)
+        if form.product:
+            shares, lengths = terms.product.logit.sigmoid(), terms.product.log_lengthscale.exp()
+            bells = (-((gap / terms.product.unit / lengths) ** 2) / 2).exp()
+            main = main * (1 - shares + shares * bells).prod()
         weights = form.additive * terms.additive.logit.exp()
         singles = profile((gap / terms.additive.unit / terms.additive.log_lengthscale.exp()) ** 2)
-        total = (profile(s) + weights @ singles) / (1 + weights.sum())
+        total = (main + weights @ singles) / (1 + weights.sum())
         return model.covar_module.outputscale * total
 
     return formula
@@ -77,7 +86,7 @@ def test_covariances_through_second_order(form, warp):
 
 
 @pytest.mark.parametrize(
-    "form", [Form(additive=True, subspace=2, rough=True, bowl=True), Form(bowl=True)], ids=str
+    "form", [Form(additive=1, subspace=2, rough=1, bowl=1), Form(bowl=1), FORMS[-2]], ids=str
 )
 def test_predicted_derivatives_are_those_of_the_mean(form):
     model, X = with_form(form, "asinh"), uniform(2, 3, seed=1)
@@ -88,7 +97,7 @@ def test_predicted_derivatives_are_those_of_the_mean(form):
 
 
 @pytest.mark.parametrize(
-    "form", [Form(additive=True), Form(additive=True, subspace=2, rough=True, bowl=True)], ids=str
+    "form", [Form(additive=1), Form(additive=1, subspace=2, rough=1, bowl=1), FORMS[-2]], ids=str
 )
 def test_paths_have_the_posteriors_moments(form):
     model, X = with_form(form, n=3), 2 * uniform(5, 3, seed=1)

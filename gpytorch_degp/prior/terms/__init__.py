@@ -12,8 +12,11 @@ from ...kernels.warps import InputWarp
 from ..features import Conflicts, Feature
 from .additive import SingleInputs
 from .bowl import Bowl
+from .metric import Metric
+from .product import InputFactors
 from .rough import ShortScale
 from .subspace import Subspace
+from .tail import Tail
 from .term import KernelTerm, MainKernel
 
 
@@ -21,10 +24,17 @@ from .term import KernelTerm, MainKernel
 class Form:
     """The size of each term, by the name that users give to `fit`; 0 if it is not in use."""
 
+    tail: int = field(default=0, metadata={"term": Tail})
+    metric: int = field(default=0, metadata={"term": Metric})
+    product: int = field(default=0, metadata={"term": InputFactors})
     additive: int = field(default=0, metadata={"term": SingleInputs})
     rough: int = field(default=0, metadata={"term": ShortScale})
     subspace: int = field(default=0, metadata={"term": Subspace})
     bowl: int = field(default=0, metadata={"term": Bowl})
+
+    @property
+    def used(self) -> dict[str, int]:
+        return {name: size for name, size in vars(self).items() if size}
 
 
 TERMS: dict[str, type[KernelTerm]] = {each.name: each.metadata["term"] for each in fields(Form)}
@@ -41,6 +51,9 @@ TERM_CONFLICTS = {name: Conflicts(f'"{name}"', kind.CONFLICTS) for name, kind in
 class Terms(torch.nn.ModuleDict):
     """One of each term, for the data's range in each of the kernel's inputs, `(d,)`."""
 
+    tail: Tail
+    metric: Metric
+    product: InputFactors
     additive: SingleInputs
     rough: ShortScale
     subspace: Subspace
@@ -51,7 +64,7 @@ class Terms(torch.nn.ModuleDict):
 
     def used(self, form: Form) -> list[tuple[KernelTerm, int]]:
         """Each with its size."""
-        return [(getattr(self, name), size) for name, size in vars(form).items() if size]
+        return [(getattr(self, name), size) for name, size in form.used.items()]
 
     def main(self, kernel: Kernel, warp: InputWarp | None, form: Form) -> MainKernel:
         """The full interaction of the default `kernel`, as the terms of `form` have shaped it."""

@@ -14,9 +14,8 @@ from ...kernels.combinations import Scaled, Sum
 from ...kernels.covariance import Covariance
 from ...kernels.translate import warped
 from ..hyperpriors import MEAN_LENGTHSCALE_SPREAD, SINGLE_SPREAD, pooled_penalty
-from .term import NOT_RADIAL, KernelTerm, MainKernel, Naming
+from .term import NOT_RADIAL, NOTABLE, KernelTerm, MainKernel, Naming
 
-NOTABLE = 0.1  # the share of an input's slope variance from which its own term is mentioned
 SHARE_SPREADS = 4.0, 10.0  # of log variances: an exactly additive f needs a share of e⁻³⁰
 
 

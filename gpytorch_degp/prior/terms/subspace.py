@@ -45,9 +45,6 @@ class Subspace(KernelTerm):
     def in_use(self, name: str, size: int) -> int:
         return math.comb(size, 2) if name == "shear" else size
 
-    def derived(self, size: int) -> int:
-        return size * (len(self.directions) - size)
-
     def described(self, rbf: Kernel, size: int, naming: Naming) -> str:
         return f"varies mostly along {size} direction{'s' if size > 1 else ''}"
 

@@ -10,15 +10,18 @@ from torch.nn import Module
 
 from ...kernels.combinations import Mapped
 from ...kernels.covariance import Covariance
-from ...kernels.radial import Gaussians, Radial, rbf_profile
+from ...kernels.radial import Mixture, Radial, rbf_profile
 from ...kernels.translate import warped
 from ...kernels.warps import InputWarp
+from ...operators.calculus import Function
 from ...operators.rows import Rows
 from ..features import Feature
 from ..scaling import Scaling
 
 Naming = Callable[[Tensor, float], str]
 """The names of the continuous inputs whose entries, `(d,)`, reach a threshold."""
+
+NOTABLE = 0.1  # the share of an input's slope variance from which its own term is mentioned
 
 # A term that is more than one function of a distance has these conflicts.
 NOT_RADIAL = dict.fromkeys(
@@ -31,20 +34,24 @@ class MainKernel(NamedTuple):
 
     Attributes:
         rbf: Holds the lengthscales ℓ.
-        scales: As for `Gaussians`, which is then φ. By default φ(s) = exp(−s/2).
+        scales, tail: As for `Mixture`, which is then φ. By default φ(s) = exp(−s/2).
         coordinates: The chain rule through x → z. By default z = w/ℓ, for the warped inputs w.
     """
 
     rbf: Kernel
     warp: InputWarp | None
     scales: Callable[[], tuple[Tensor, Tensor]] | None = None
+    tail: Callable[[], Tensor] | None = None
     coordinates: Callable[[Rows], list[Rows]] | None = None
 
+    @property
+    def profile(self) -> Function:
+        return Mixture(self.scales, self.tail) if self.scales or self.tail else rbf_profile
+
     def covariance(self) -> Covariance:
-        profile = rbf_profile if self.scales is None else Gaussians(self.scales)
         if self.coordinates is None:
-            return warped(Radial("RBFKernel", profile, self.rbf), self.warp)
-        return Mapped(Radial("RBFKernel", profile, None), self.coordinates)
+            return warped(Radial("RBFKernel", self.profile, self.rbf), self.warp)
+        return Mapped(Radial("RBFKernel", self.profile, None), self.coordinates)
 
 
 class KernelTerm(Module, ABC):
@@ -77,10 +84,6 @@ class KernelTerm(Module, ABC):
     def in_use(self, name: str, size: int) -> int:
         """How many of a parameter's first elements are trained."""
         return self.get_parameter(name).numel()
-
-    def derived(self, size: int) -> int:
-        """How many numbers its covariance takes straight from the data."""
-        return 0
 
     @abstractmethod
     def described(self, rbf: Kernel, size: int, naming: Naming) -> str:

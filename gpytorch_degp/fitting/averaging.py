@@ -1,0 +1,71 @@
+"""The members' fits, made ready to average: with the same noise, and trained on all the data."""
+
+from collections.abc import Sequence
+
+from ..data.trust import Trust
+from .held_out import Candidate, ranked
+from .members import member_fits, plain_fit
+from .problem import Fit, Parameters, Problem
+from .starts import optional_noise
+from .training import BRISK, THOROUGH, trained, uses_cheap_likelihood
+from .training_data import CHEAP_ROWS
+
+EVIDENCE = 2.5  # nats that noise must gain at an order, or else the data is taken as exact
+AVERAGED_ROWS = 3000  # in all the members together; past this, there is only one
+NEGLIGIBLE = 0.1  # of the held-out error; so much may the nugget add to it
+
+
+def fitted_members(
+    problem: Problem, trust: Trust, hints: Sequence[Parameters] = ()
+) -> list[Candidate]:
+    """Each member, trained on a stand-in if the data is large."""
+    plain = plain_fit(problem, trust, noisy=True, hints=hints)
+    problem.progress.best = lambda: plain
+    fits = member_fits(problem, plain)
+    if plain in fits and optional_noise(problem, trust):  # far from where the noisy one settles
+        fits.insert(0, plain_fit(problem, trust, noisy=False, hints=hints))
+    return [Candidate(problem, fit, sampled=True) for fit in fits]
+
+
+def finished(problem: Problem, tried: list[Candidate]) -> list[Candidate]:
+    """Those of `tried` that are worth averaging, the heaviest first."""
+    kept, rows = ranked(tried), len(problem.model.data)
+    kept = kept[: max(AVERAGED_ROWS // rows, 1) if problem.model.method.AVERAGES else 1]
+    problem.progress.best = lambda: kept[0].fit
+    leader = _with_needed_noise(problem, _on_all_data(kept[0], alone=len(kept) == 1))
+    found, noisy = {leader.structure: leader}, leader.structure.noisy
+    for each in kept[1:]:
+        start = each.fit.having(noisy=noisy)
+        if set(noisy) <= set(each.structure.noisy) and start.structure not in found:
+            same = start.structure == each.structure
+            found[start.structure] = (
+                _on_all_data(each, alone=False) if same else _retrained(problem, start)
+            )
+    known = {each.fit: each for each in tried if rows <= CHEAP_ROWS}
+    return ranked([known.get(fit) or Candidate(problem, fit) for fit in found.values()])
+
+
+def _on_all_data(candidate: Candidate, alone: bool) -> Fit:
+    problem, fit = candidate.problem, candidate.fit
+    if not (alone or uses_cheap_likelihood(problem, fit)):
+        return fit
+    effort = THOROUGH if len(candidate.view.data) <= CHEAP_ROWS else BRISK
+    return trained(
+        problem, [fit], effort, cheap=False, nugget_noise=NEGLIGIBLE * candidate.value_error
+    )
+
+
+def _retrained(problem: Problem, start: Fit) -> Fit:
+    return trained(problem, [start], BRISK, cheap=False)
+
+
+def _with_needed_noise(problem: Problem, fit: Fit) -> Fit:
+    """`fit` without noise at each order where a likelihood-ratio test does not call for it."""
+    optional = [o for o in optional_noise(problem, fit.structure.trust) if o in fit.structure.noisy]
+    for orders in [optional, *([o] for o in optional if len(optional) > 1)] if optional else []:
+        if left := set(orders) & set(fit.structure.noisy):
+            start = fit.having(noisy=tuple(o for o in fit.structure.noisy if o not in left))
+            allowed = fit.loss + EVIDENCE * len(left)
+            quieter = trained(problem, [start], BRISK, cheap=False, to_beat=allowed)
+            fit = quieter if quieter.loss < allowed else fit
+    return fit

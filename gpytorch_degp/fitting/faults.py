@@ -1,0 +1,64 @@
+"""The stage that decides which data to trust, with quick fits of the plain kernel."""
+
+import math
+from collections.abc import Sequence
+
+from ..data.trust import Trust
+from .averaging import fitted_members
+from .held_out import Candidate, ranked
+from .members import plain_fit
+from .problem import Parameters, Problem
+from .runs import with_suspect_runs
+from .sources import is_negated, suspect_sources, with_clear_factors
+from .training import ROUGH
+
+# To be believed, a fault must lower the log of the held-out error by a margin, and by some nats
+# over all the points.
+MARGIN, NATS = 0.1, 4.0
+
+
+def on_trusted_data(
+    problem: Problem, check_sign: bool, hints: Sequence[Parameters] = ()
+) -> list[Candidate]:
+    """The `fitted_members` of all the data, or of less if that is clearly better."""
+    trust, trusting = _diagnosis(problem, check_sign), fitted_members(problem, Trust(), hints)
+    if not trust:
+        return trusting
+    # The plain kernel may only have lacked a form that another member has.
+    doubting = fitted_members(problem, trust, hints)
+    return doubting if _is_clearly_better(ranked(doubting)[0], ranked(trusting)[0]) else trusting
+
+
+def _diagnosis(problem: Problem, check_sign: bool) -> Trust:
+    """What seems to be wrong with the data, if anything."""
+    view = problem.view(Trust())
+    if view.mostly_equations or not (problem.learns_noise or check_sign):
+        return Trust()
+    pilot = _pilot(problem, Trust())
+    if problem.learns_noise and not view.likelihood.is_wide:  # the span solver needs every row
+        pilot = _pilot(problem, trust) if (trust := with_suspect_runs(pilot)) else pilot
+    best = pilot
+    for trust in dict.fromkeys(suspect_sources(pilot)):
+        if check_sign if is_negated(trust) else problem.learns_noise:
+            rival = _pilot(problem, trust)
+            if (clear := with_clear_factors(rival)) != rival.structure.trust:
+                rival = _pilot(problem, clear) if clear != pilot.structure.trust else pilot
+            allowed = check_sign if is_negated(clear) else problem.learns_noise
+            best = rival if allowed and _is_clearly_better(rival, best) else best
+    return best.structure.trust
+
+
+def _is_clearly_better(doubting: Candidate, trusting: Candidate) -> bool:
+    """On the rows that both take as they are; those of odd runs among them."""
+    problem, data = doubting.problem, doubting.problem.data
+    trusts = doubting.structure.trust, trusting.structure.trust
+    rows = trusts[0].kept(data) & trusts[1].kept(data)
+    rows &= trusts[0].factors(data) == trusts[1].factors(data)
+    points = len(problem.folds[rows].unique())
+    # An odd run is kept either way, so it needs no more than the lower error.
+    needed = 0.0 if len(trusts[0]) == len(trusts[0].odd) else MARGIN + NATS / max(points, 1)
+    return points > 2 and doubting.error(rows) < math.exp(-needed) * trusting.error(rows)
+
+
+def _pilot(problem: Problem, trust: Trust) -> Candidate:
+    return Candidate(problem, plain_fit(problem, trust, noisy=True, effort=ROUGH))

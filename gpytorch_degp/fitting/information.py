@@ -1,0 +1,271 @@
+"""The loss with its average information, a Hessian that needs no further factorisation.
+
+That is H = UᵀK⁻¹U/2σ², where column i of U is (∂K/∂θᵢ)K⁻¹r, and the mean and the scale are
+projected out (Gilmour, Thompson and Cullis 1995).
+"""
+
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gpytorch.kernels import RBFKernel, ScaleKernel
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..inference.likelihood import Likelihood
+from ..kernels.radial import Mixture
+from ..prior.prior import Prior
+from ..solvers.blocked import inverse
+from ..solvers.cholesky import NUGGET, factorise, log_determinant, unwhiten, whiten
+from ..solvers.solver import Evidence
+from .objective import Objective
+from .pairs import Changes, Pairs
+
+MOST_ROWS = 3500  # past this, the tables of pairs take too much memory
+SMALL = 700  # rows; so few cost no more than the overhead, even if most are missing
+MISSING = 1e40  # the variance of a row that the table has, and the data lacks
+STEP = 1e-4  # for central differences of what is cheap and smooth
+WRITTEN_OUT = {"tail", "metric", "product", "additive", "rough", "subspace", "bowl"}
+
+Derive = Callable[[], tuple[NDArray, NDArray]]
+"""Gives the gradient, `(p,)`, and the Hessian, `(p, p)`."""
+
+
+class _Shape(NamedTuple):
+    """What the parameters make of the data and of the kernel, each with any batch dimension."""
+
+    points: Tensor  # (n, d), warped
+    log_stretch: Tensor  # (n, d): the warp's slopes
+    latent: Tensor  # (N,)
+    noise: Tensor  # (N,)
+    V: Tensor  # (d, rank)
+    weights: Tensor  # as for `Mixture`
+    ratios: Tensor
+    alpha: Tensor
+
+
+class _Factored(NamedTuple):
+    shape: _Shape
+    pairs: Pairs
+    stretch: Tensor  # of each row of the table
+    noise: Tensor  # the same, in the warped inputs
+    L: Tensor
+    nugget: Tensor
+    white: Tensor  # the data and the linear terms, times L⁻ᵀ
+
+
+class Informed(Objective):
+    """For an RBF or the default kernel, on values and first partials, as one dense table."""
+
+    _state: _Factored
+
+    def applies(self) -> bool:
+        data, prior = self.likelihood.data, self.prior
+        kernel, form, size = prior.kernel, prior.form, len(data.points) * (data.dim + 1)
+        if not (type(kernel) is ScaleKernel and type(rbf := kernel.base_kernel) is RBFKernel):
+            return False
+        limits = kernel.raw_outputscale_constraint, rbf.raw_lengthscale_constraint
+        return (
+            type(self.likelihood) is Likelihood
+            and not (self.likelihood.is_wide or prior.noise.module.follows_kernel)
+            and 0 < size <= min(max(3 * len(data), SMALL), MOST_ROWS)
+            and bool(((data.orders == 0) | (data.axes >= 0)).all())
+            and len(self._places.unique()) == len(data)
+            and all(each.lower_bound == 0 and each.upper_bound.isinf() for each in limits)
+            and kernel.active_dims is None
+            and rbf.lengthscale.numel() == data.dim
+            and WRITTEN_OUT.issuperset(form.used)
+            and not (form.subspace and (form.metric or prior.warp))
+            and prior.discrete is None
+            and self.is_simple
+        )
+
+    def at(self, theta: NDArray, member: int) -> tuple[float, Derive]:
+        """The loss of one of the starts at `theta`, which is infinite if K breaks down."""
+        self.problem.progress.count(1)
+        point = self.likelihood.data.values.new_tensor(theta).requires_grad_()
+        try:
+            with torch.enable_grad():
+                loss, solved = self.using(point, self._loss)
+        except torch.linalg.LinAlgError:
+            return math.inf, lambda: (0 * theta, np.eye(len(theta)))
+        value = float(loss.detach().nan_to_num(math.inf, math.inf, math.inf))
+        self.keep(member, value, theta, solved)
+        return value, partial(self._derived, point, loss, solved, self._state)
+
+    def first_losses(self) -> NDArray:
+        return np.array([self.at(theta, i)[0] for i, theta in enumerate(self.theta)])
+
+    @cached_property
+    def _places(self) -> Tensor:
+        """Each row's number in the table."""
+        data = self.likelihood.data
+        return (data.axes + 1) * len(data.points) + data.point
+
+    def _tabled(self, rows: Tensor, missing: float = 0.0) -> Tensor:
+        data = self.likelihood.data
+        table = rows.new_full((*rows.shape[:-1], len(data.points) * (data.dim + 1)), missing)
+        return table.index_copy(-1, self._places, rows)
+
+    def _evidence(self, vectors: Tensor) -> Evidence:
+        with torch.no_grad():
+            shape = _shape_of(self.prior, self.likelihood)
+            pairs = Pairs(self.prior, shape.points, shape.V)
+            stretch = torch.nn.functional.pad(shape.log_stretch, (1, 0)).mT.flatten().exp()
+            noise, K = self._tabled(shape.noise, MISSING) / stretch**2, pairs.matrix()
+            L, nugget = factorise(K, noise, K.diagonal().clone(), NUGGET)
+            logdet = log_determinant(L) + 2 * stretch.log().sum()
+        white = whiten(self._tabled(vectors) / stretch, L)
+        self._state = _Factored(shape, pairs, stretch, noise, L, nugget, white.detach())
+        count = vectors.shape[-1]
+        return Evidence(logdet - (len(L) - count) * math.log(MISSING), white @ white.mT, count)
+
+    def _derived(
+        self, point: Tensor, loss: Tensor, solved: Tensor, state: _Factored
+    ) -> tuple[NDArray, NDArray]:
+        variance, L, white = solved[0], state.L, state.white
+        residual = white[0] - solved[1:] @ white[1:]
+        alpha = unwhiten(residual[None], L)[0]
+        Q = inverse(L[None])[0].addr_(alpha, alpha, alpha=-1 / float(variance)).tril_()
+        Q = Q + Q.mT
+        Q.diagonal().mul_(0.5)
+        of_noise = Q.diagonal().clone()
+        Q.diagonal().mul_(1 + state.nugget)
+        table, stretches = self._columns(point.detach(), state, alpha, Q, of_noise)
+
+        # In the given inputs, a change D of the log stretches changes the signal by DK + KD.
+        U, traces, given = table[:-1].mT, table[-1], residual @ L.mT
+        pull = 1 - alpha * given / variance - of_noise * state.noise
+        U = U + stretches * (given - 2 * state.noise * alpha).where(self._is_present, 0)
+        Z = whiten(U, L) + (stretches * alpha) @ L
+        gradient = traces + stretches @ pull.where(self._is_present, 0)
+        if loss.requires_grad:
+            gradient += torch.autograd.grad(loss, point, materialize_grads=True)[0]
+        solved_for = torch.cat([white[1:], residual[None]]) if self.solves_scale else white[1:]
+        basis = torch.linalg.qr(solved_for.mT).Q
+        Z = Z - Z @ basis @ basis.mT
+        hessian = Z @ Z.mT / (2 * variance) + self._prior_hessian(point.detach())
+        return gradient.cpu().numpy(), hessian.cpu().numpy()
+
+    @cached_property
+    def _is_present(self) -> Tensor:
+        return self._tabled(torch.ones_like(self.likelihood.data.values)) > 0
+
+    def _columns(
+        self, point: Tensor, state: _Factored, alpha: Tensor, Q: Tensor, of_noise: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`Changes` for each coordinate, `(N + 1, p)`, and that of the log stretches, `(p, N)`."""
+        changes, slices = Changes(state.pairs, alpha, Q), self.coordinates.slices
+        table = alpha.new_zeros(len(alpha) + 1, len(point))
+        stretches, (n, d) = alpha.new_zeros(len(point), len(alpha)), state.shape.points.shape
+        direct, others = self._direct(changes, state.shape), self._differenced
+        for name in slices.keys() & direct.keys():
+            table[:, slices[name]] = direct[name]
+        if not others:
+            return table, stretches
+        steps = point.new_zeros(len(others), len(point))
+        for step, (_, at) in zip(steps, others, strict=True):
+            step[at] = STEP
+        work = partial(_shape_of, self.prior, self.likelihood)
+        both = self.using(point + torch.cat([steps, -steps]), work)
+        slopes = _Shape(*map(partial(_central, len(others)), both, state.shape))
+        noise = self._tabled(slopes.noise) / state.stretch**2
+        # A change of the data counts twice as much as one of the kernel.
+        data = math.sqrt(2) * self._tabled(slopes.latent) / state.stretch
+        outer = torch.column_stack([noise * alpha - data, noise @ of_noise / 2])
+        for i, (module, at) in enumerate(others):
+            own = _Shape(*(part[i] for part in slopes))
+            if module is self.prior.warp:
+                table[:, at] = changes.moved(own.points)
+                stretches[at, n:].view(d, d, n).diagonal().copy_(own.log_stretch)
+            elif module is self.prior.terms.subspace:
+                table[:, at] = direct["V"] @ own.V.mT.reshape(-1, 1)
+            elif module in (self.prior.terms.tail, self.prior.terms.rough):
+                table[:, at] = _of_profile(changes, state.shape, own, direct)
+            else:
+                table[:, at] = outer[i, :, None]
+        return table, stretches
+
+    def _direct(self, changes: Changes, shape: _Shape) -> dict[str, Tensor]:
+        """By the parameter's name, for those whose coordinates `Changes` knows."""
+        kernel, terms, form, name = self.prior.kernel, self.prior.terms, self.prior.form, self._name
+        found, whole = {name(kernel.base_kernel, "raw_lengthscale"): changes.lengthscales()}, None
+        if form.additive or not self.solves_scale:
+            whole = changes.whole(changes.kernel)
+        if form.additive:
+            found["weights"], found["lengths"] = weights, lengths = changes.singles()
+            whole = whole + weights.sum((0, 2))[:, None]
+            found[name(terms.additive, "logit")] = weights.sum(0) - whole * changes.pairs.shares[1:]
+            found[name(terms.additive, "log_lengthscale")] = lengths.sum(0)
+        if form.product:
+            logits, lengths = changes.factors()
+            found[name(terms.product, "logit")] = logits
+            found[name(terms.product, "log_lengthscale")] = lengths
+        if rank := shape.V.shape[-1]:
+            found["V"] = torch.cat(list(changes.directions()), -1)
+            found[name(terms.metric, "entries")] = found["V"] / terms.metric.unit.repeat(rank)
+        return found if whole is None else found | {name(kernel, "raw_outputscale"): whole}
+
+    def _name(self, module: torch.nn.Module, parameter: str) -> str:
+        return self.problem.name(getattr(module, parameter))
+
+    @cached_property
+    def _differenced(self) -> list[tuple[torch.nn.Module, slice]]:
+        """The other coordinates, by module. A warp's go together, as each moves its own input."""
+        prior, found = self.prior, []
+        terms: list[Any] = [prior.terms.subspace, prior.terms.tail, prior.terms.rough]
+        for module in filter(None, [prior.warp, prior.output_warp, prior.noise.module, *terms]):
+            for name in map(self.problem.name, module.parameters()):
+                if at := self.coordinates.slices.get(name):
+                    singly = [slice(i, i + 1) for i in range(at.start, at.stop)]
+                    found += [(module, part) for part in ([at] if module is prior.warp else singly)]
+        return found
+
+    def _prior_hessian(self, point: Tensor) -> Tensor:
+        steps = STEP * torch.eye(len(point) + 1, len(point), dtype=point.dtype, device=point.device)
+        with torch.enable_grad():
+            points = (point + steps).requires_grad_()
+            if not (penalty := self.using(points, self._penalty)).requires_grad:
+                return 0 * steps[1:]
+            (slopes,) = torch.autograd.grad(penalty.sum(), points)
+        hessian = (slopes[:-1] - slopes[-1]) / STEP
+        return (hessian + hessian.mT) / 2
+
+
+def _shape_of(prior: Prior, likelihood: Likelihood) -> _Shape:
+    data, terms, form = likelihood.data, prior.terms, prior.form
+    main, one = terms.main(prior.kernel, prior.warp, form), data.points.new_ones(1)
+    W, stretch = prior.warp.derivatives(data.points, 1) if prior.warp else (data.points, one)
+    V = (
+        terms.subspace.projection(form.subspace)
+        if form.subspace
+        else terms.metric.projection(form.metric)
+    )
+    latent, noise = prior.output.forward(data)[0], prior.row_noise(data, prior.covariance)
+    scales = main.scales() if main.scales else (one, one)
+    return _Shape(
+        W, stretch.log().expand_as(W), latent, noise, V, *scales, main.tail() if main.tail else one
+    )
+
+
+def _central(count: int, both: Tensor, like: Tensor) -> Tensor:
+    """The slopes from `count` steps up and as many down."""
+    up, down = both.expand(2 * count, *like.shape).split(count)
+    return (up - down) / (2 * STEP)
+
+
+def _of_profile(changes: Changes, at: _Shape, slope: _Shape, direct: dict[str, Tensor]) -> Tensor:
+    """For a change of the `Mixture`. A complex step differentiates it with no cancellation."""
+    weights, ratios, alpha = (
+        torch.complex(a, 1e-20 * b) for a, b in zip(at[-3:], slope[-3:], strict=True)
+    )
+    mixture = Mixture(lambda: (weights, ratios), changes.pairs.main.tail and (lambda: alpha))
+    profile = [1e20 * term.imag for term in mixture.derivatives(changes.pairs.squares, 2)]
+    found = changes.whole(changes.radial(profile))
+    if changes.pairs.singles:
+        found[:, 0] += (slope.weights / at.weights) @ direct["weights"].sum(-1)
+        found[:, 0] += (slope.ratios / at.ratios) @ direct["lengths"].sum(-1)
+    return found

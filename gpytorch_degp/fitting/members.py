@@ -1,0 +1,195 @@
+"""The fixed list of models that a fit averages, and where the search for each one starts."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from ..data.trust import Trust
+from ..prior.features import LEARNED_INPUT_WARP, LEARNED_OUTPUT_WARP
+from ..prior.structure import Structure
+from ..prior.terms import TERM_CONFLICTS, TERMS, Form
+from .optimisers import GLOBAL, Effort
+from .problem import Fit, Parameters, Problem
+from .slopes import bowl_of, leading_directions, main_directions
+from .starts import (
+    LOUD,
+    QUIET,
+    STRETCHES,
+    simplest,
+    stretched,
+    typical,
+    with_any_noise,
+    with_input_warp,
+    with_output_warp,
+    with_term,
+)
+from .training import evolved, trained, with_levels_related
+
+MEMBERS = [
+    Structure(form=Form(product=1, additive=1)),
+    Structure(warp=True, output_warp=True, form=Form(tail=1, metric=2, product=1)),
+    Structure(warp=True, output_warp=True, form=Form(additive=1, rough=1)),
+    Structure(output_warp=True, form=Form(subspace=1)),
+]
+"""Beside the plain kernel. Any other term is a member on its own."""
+
+SHORTER = [-1.0, -2.0, -3.0]  # log lengthscales to try for the terms in single inputs
+
+
+def plain_fit(
+    problem: Problem,
+    trust: Trust,
+    noisy: bool,
+    effort: Effort | None = None,
+    hints: Sequence[Parameters] = (),
+) -> Fit:
+    """The model with no optional feature but, if it is `noisy`, noise wherever that may be.
+
+    With an `effort`, this is only a quick look. `hints` may be better starts than any guess.
+    """
+    given = simplest(problem, trust)
+    guess = typical(problem, given)
+    starts = [stretched(problem, guess, factor) for factor in STRETCHES]
+    searches = 1 if effort else problem.starts
+    if not effort:
+        starts += [given, *map(given.starting_at, hints)]
+    for _ in range(searches - 2):
+        starts.append(stretched(problem, guess, problem.rng.lognormal(-1)))
+    if noisy:
+        # Noise on the values and on the derivatives are rival explanations, with a ridge between.
+        loud = [with_any_noise(problem, starts[1], *pair) for pair in [(LOUD, QUIET), (QUIET, 1)]]
+        starts = [*(with_any_noise(problem, start, QUIET, QUIET) for start in starts), *loud]
+    if problem.method == GLOBAL and not effort:
+        starts += evolved(problem, starts)
+    fit = trained(problem, starts, effort, searches=searches)
+    return fit if effort else with_levels_related(problem, fit)
+
+
+def member_fits(problem: Problem, plain: Fit) -> list[Fit]:
+    """Each of the members that the data and the user allow, given the noisy `plain_fit`."""
+    trust, fits, seen = plain.structure.trust, [], set()
+    base = with_any_noise(problem, typical(problem, plain), QUIET, QUIET)
+    base = stretched(problem, base, STRETCHES[0])
+    listed = {name for member in MEMBERS for name in member.form.used}
+    alone = [Structure(form=Form(**{name: 1})) for name in TERMS if name not in listed]
+    for member in Structure(), *MEMBERS, *alone:
+        starts = _starts(problem, base, _allowed(problem, member, trust))
+        if not starts or (structure := starts[0].structure) in seen:
+            continue
+        seen.add(structure)
+        if structure == plain.structure:
+            fits.append(plain)
+            continue
+        if not structure.form.additive:  # those would never leave noise that stands in for them
+            kept = plain.parameters.keys() - _own_parameters(problem)
+            starts.append(starts[0].starting_at({name: plain.parameters[name] for name in kept}))
+        fits.append(trained(problem, starts))
+    if not fits:
+        raise ValueError(f"require has {problem.required}, which this data or solver cannot take.")
+    return fits
+
+
+def may_warp_output(problem: Problem, trust: Trust) -> bool:
+    refusal = LEARNED_OUTPUT_WARP.refusal(problem.features(trust))
+    return problem.model.chooses_output_warp and not refusal and problem.is_rest_composable
+
+
+def may_have(problem: Problem, term: str, trust: Trust) -> bool:
+    """Whether the user, the data and the method allow a term."""
+    wanted = problem.chooses_kernel and term in problem.considered | problem.required
+    return wanted and not TERM_CONFLICTS[term].refusal(problem.features(trust))
+
+
+def _allowed(problem: Problem, member: Structure, trust: Trust) -> Structure:
+    """`member` with the required terms, and without what it may not have."""
+    sizes = dict.fromkeys(problem.required, 1) | member.form.used
+    sizes = {name: size for name, size in sizes.items() if may_have(problem, name, trust)}
+    if "subspace" in sizes and "metric" in sizes:  # both set the kernel's coordinates
+        del sizes["subspace" if "metric" in problem.required else "metric"]
+    may_warp = problem.chooses_warp and not LEARNED_INPUT_WARP.refusal(problem.features(trust))
+    # The subspace's own member has no other purpose.
+    useful = "subspace" in sizes or not member.form.subspace
+    output_warp = member.output_warp and useful and may_warp_output(problem, trust)
+    return Structure(member.warp and may_warp, output_warp, Form(**sizes))
+
+
+def _starts(problem: Problem, base: Fit, member: Structure) -> list[Fit]:
+    """None, if the data gives no guess for one of its terms."""
+    if problem.required - member.form.used.keys():
+        return []
+    start: Fit | None = with_input_warp(problem, base) if member.warp else base
+    if start and member.output_warp:
+        start = with_output_warp(problem, start)
+    for name, size in member.form.used.items():
+        start = start and GUESSES.get(name, _as_built)(problem, start, name, size)
+    if start is None:
+        return []
+    terms = problem.model.terms
+    if member.form.additive or member.form.product:
+        term = terms.additive if member.form.additive else terms.product
+        return [start.starting_at(problem.values_for(term, log_lengthscale=x)) for x in SHORTER]
+    return [stretched(problem, start, factor / STRETCHES[0]) for factor in STRETCHES[:3]]
+
+
+def _own_parameters(problem: Problem) -> set[str]:
+    """Those that the plain kernel does not use."""
+    model = problem.model
+    own = model.terms, model.output_warp, *([model.warp] if problem.chooses_warp else [])
+    return {problem.name(t) for module in own for t in (*module.parameters(), *module.buffers())}
+
+
+def _as_built(problem: Problem, fit: Fit, name: str, size: int) -> Fit | None:
+    return with_term(problem, fit, name, size)
+
+
+def _tail(problem: Problem, fit: Fit, name: str, size: int) -> Fit | None:
+    return with_term(problem, fit, name, size, log_alpha=1.5)
+
+
+def _product(problem: Problem, fit: Fit, name: str, size: int) -> Fit | None:
+    return with_term(problem, fit, name, size, logit=-3, log_lengthscale=SHORTER[0])
+
+
+def _additive(problem: Problem, fit: Fit, name: str, size: int) -> Fit | None:
+    """Together, as large as the full interaction."""
+    return with_term(problem, fit, name, size, logit=-math.log(problem.data.dim))
+
+
+def _rough(problem: Problem, fit: Fit, name: str, size: int) -> Fit | None:
+    return with_term(problem, fit, name, size, log_ratio=-1.5, log_slope=-1)
+
+
+def _metric(problem: Problem, fit: Fit, name: str, size: int) -> Fit | None:
+    """From the gradients. With none, there are too few rows to learn its many entries."""
+    view = problem.view(fit.structure.trust)
+    directions = main_directions(view.data, view.scaling.span) / 2
+    directions[size:] = 0
+    if problem.data.dim == 1 or not directions.any():
+        return fit
+    return with_term(problem, fit, name, size, entries=directions.flatten())
+
+
+def _subspace(problem: Problem, fit: Fit, name: str, size: int) -> Fit | None:
+    """The few directions that hold most of the gradients, if there are such."""
+    view = problem.view(fit.structure.trust)
+    if (found := leading_directions(view.data, view.scaling.span)) is None:
+        return None
+    directions, rank, rest = found
+    fit = with_term(problem, fit, name, rank, directions=directions, log_rate=0.5, shear=0)
+    return stretched(problem, fit, 1 / rest)
+
+
+def _bowl(problem: Problem, fit: Fit, name: str, size: int) -> Fit | None:
+    """With fewer points than inputs, the kernel cannot see the curvature outside their span."""
+    data = problem.view(fit.structure.trust).data
+    if fit.structure.output_warp or len(data.points) >= data.dim:
+        return None
+    found = bowl_of(data)
+    return None if found is None else with_term(problem, fit, name, size, coefficients=found)
+
+
+Guess = Callable[[Problem, Fit, str, int], Fit | None]
+GUESSES: dict[str, Guess] = {
+    each.__name__[1:]: each
+    for each in (_tail, _product, _additive, _rough, _metric, _subspace, _bowl)
+}
+"""By the term's name. Any other term starts from the parameters that it has."""

@@ -1,0 +1,47 @@
+"""Freedom to match a few odd results, which ends halfway to their neighbours."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..operators.calculus import apply
+from ..operators.rows import Rows
+from .combinations import Mapped, Modulated
+from .covariance import Covariance, Pairing
+from .radial import Radial, rbf_profile
+
+SHARPNESS = 20.0  # at a neighbour, the envelope is e to minus this
+
+
+@dataclass
+class Local(Covariance):
+    """k = e(x) RBF(x, x′) e(x′), where e is about hⱼ in the cell of centre j, and 0 elsewhere.
+
+    A cell is where x is nearer to its centre c than to any of its neighbours m. With the `normals`
+    n = (m − c)/‖m − c‖², e = Σⱼ hⱼ/(1 + Σₘ exp(SHARPNESS (2(x − c)·n − 1))).
+    """
+
+    centres: Tensor  # (J, d)
+    normals: Tensor  # (J, M, d)
+    heights: Tensor  # (J,)
+    lengths: Tensor  # (d,): the RBF's
+
+    def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        return Modulated(self.inner, self._product_rule).block(a, b, pairing, factor)
+
+    @property
+    def inner(self) -> Covariance:
+        def scaled(rows: Rows) -> list[Rows]:
+            return [rows.mapped(rows.X / self.lengths, lambda ray: ray / self.lengths)]
+
+        return Mapped(Radial("RBFKernel", rbf_profile, None), scaled)
+
+    def envelope(self, X: Tensor) -> Tensor:
+        """`(..., d)` → `(..., 1)`."""
+        beyond = torch.einsum("...jd,jmd->...jm", X[..., None, :] - self.centres, self.normals)
+        walls = (SHARPNESS * (2 * beyond - 1)).clamp_max(100).exp()
+        return (self.heights / (1 + walls.sum(-1))).sum(-1, keepdim=True)
+
+    def _product_rule(self, rows: Rows) -> list[tuple[Rows, Tensor]]:
+        return [(own, n * apply(self.envelope, rest)[..., 0]) for n, own, rest in rows.leibniz()]
