@@ -60,12 +60,14 @@ class Oddity(NamedTuple):
         neighbours: The nearest sound points.
         expected: The value that those predict for it.
         surprise: How far off it is, in the same units.
+        length: The distance in which that may change, as a share of the data's range.
     """
 
     point: tuple[float, ...]
     neighbours: tuple[tuple[float, ...], ...]
     expected: float
     surprise: float
+    length: float
 
 
 def outlier_rows(outliers: Sequence[Outlier], data: Dataset) -> Tensor:

@@ -7,14 +7,13 @@ from typing import Any
 
 from gpytorch.mlls import MarginalLogLikelihood
 
-from ..data.trust import Trust
 from ..models.base import DerivativeModel, check_marginal
 from ..models.multi_output import MultiOutputGP, check_model, naming_output, outputs_of
 from ..prior.terms import TERMS
-from .averaging import finished, fitted_members
+from .averaging import finished
 from .bounding import within_bounds
 from .faults import on_trusted_data
-from .held_out import Candidate, ranked, weights
+from .held_out import Candidate, weights
 from .optimisers import METHODS, NEWTON
 from .outliers import with_unseen_outliers
 from .problem import Problem, opened

@@ -7,7 +7,7 @@ from .held_out import Candidate, ranked
 from .members import member_fits, plain_fit
 from .problem import Fit, Parameters, Problem
 from .starts import optional_noise
-from .training import BRISK, THOROUGH, trained, uses_cheap_likelihood
+from .training import BRISK, ROUGH, THOROUGH, screened, trained, uses_cheap_likelihood
 from .training_data import CHEAP_ROWS
 
 EVIDENCE = 2.5  # nats that noise must gain at an order, or else the data is taken as exact
@@ -33,6 +33,8 @@ def finished(problem: Problem, tried: list[Candidate]) -> list[Candidate]:
     kept = kept[: max(AVERAGED_ROWS // rows, 1) if problem.model.method.AVERAGES else 1]
     problem.progress.best = lambda: kept[0].fit
     leader = _with_needed_noise(problem, _on_all_data(kept[0], alone=len(kept) == 1))
+    if varying := _with_varying_noise(problem, leader):
+        return finished(problem, [Candidate(problem, fit, sampled=True) for fit in varying])
     found, noisy = {leader.structure: leader}, leader.structure.noisy
     for each in kept[1:]:
         start = each.fit.having(noisy=noisy)
@@ -69,3 +71,19 @@ def _with_needed_noise(problem: Problem, fit: Fit) -> Fit:
             quieter = trained(problem, [start], BRISK, cheap=False, to_beat=allowed)
             fit = quieter if quieter.loss < allowed else fit
     return fit
+
+
+def _with_varying_noise(problem: Problem, leader: Fit) -> list[Fit]:
+    """Every member afresh, if noise that varies gains a nat per parameter over `leader`; or none."""
+    structure, trust = leader.structure, leader.structure.trust
+    wide = problem.view(trust).likelihood.is_wide
+    if structure.varying or wide or not (structure.noisy and problem.learns_noise):
+        return []
+    plain = plain_fit(problem, trust, noisy=True, effort=ROUGH)
+    flat = problem.values_for(problem.model.likelihood, drift=0)
+    needed = screened(problem, [leader])[0].loss - EVIDENCE - 2 * problem.data.dim
+    starts = [fit.having(varying=True).starting_at(flat) for fit in (plain, leader)]
+    # A warp of the output may only have stood in for it, so the plain kernel has its chance too.
+    if all(trained(problem, [start], BRISK, to_beat=needed).loss > needed for start in starts):
+        return []
+    return member_fits(problem, trained(problem, starts[:1]))

@@ -98,6 +98,8 @@ class Coordinates:
             (structure.output_warp, model.output_warp),
         ):
             fixed = fixed if used else fixed | set(map(problem.name, warp.parameters()))
+        if not (structure.varying and problem.learns_noise):
+            fixed = fixed | {problem.name(model.likelihood.drift)}
         for inner in model.mean_module.modules():
             if isinstance(inner, Model):  # a fitted model that serves as the mean
                 fixed = fixed | set(map(problem.name, inner.parameters()))

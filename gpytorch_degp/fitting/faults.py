@@ -9,12 +9,13 @@ from .held_out import Candidate, ranked
 from .members import plain_fit
 from .problem import Parameters, Problem
 from .runs import with_suspect_runs
-from .sources import is_negated, suspect_sources, with_clear_factors
+from .sources import confirmed, is_negated, suspect_sources
 from .training import ROUGH
 
 # To be believed, a fault must lower the log of the held-out error by a margin, and by some nats
 # over all the points.
 MARGIN, NATS = 0.1, 4.0
+ODD_MARGIN = 1.0  # leaving out the hardest points of any function helps the others somewhat
 
 
 def on_trusted_data(
@@ -34,14 +35,15 @@ def _diagnosis(problem: Problem, check_sign: bool) -> Trust:
     view = problem.view(Trust())
     if view.mostly_equations or not (problem.learns_noise or check_sign):
         return Trust()
-    pilot = _pilot(problem, Trust())
-    if problem.learns_noise and not view.likelihood.is_wide:  # the span solver needs every row
-        pilot = _pilot(problem, trust) if (trust := with_suspect_runs(pilot)) else pilot
-    best = pilot
+    doubts_runs = problem.learns_noise and not view.likelihood.is_wide  # that needs every row
+    trust = with_suspect_runs(problem, Trust()) if doubts_runs else Trust()
+    if not (view.data.max_order and view.informative[view.data.orders == 0].any()):
+        return trust
+    best = pilot = _pilot(problem, trust)
     for trust in dict.fromkeys(suspect_sources(pilot)):
         if check_sign if is_negated(trust) else problem.learns_noise:
             rival = _pilot(problem, trust)
-            if (clear := with_clear_factors(rival)) != rival.structure.trust:
+            if (clear := confirmed(rival)) != rival.structure.trust:
                 rival = _pilot(problem, clear) if clear != pilot.structure.trust else pilot
             allowed = check_sign if is_negated(clear) else problem.learns_noise
             best = rival if allowed and _is_clearly_better(rival, best) else best
@@ -55,9 +57,9 @@ def _is_clearly_better(doubting: Candidate, trusting: Candidate) -> bool:
     rows = trusts[0].kept(data) & trusts[1].kept(data)
     rows &= trusts[0].factors(data) == trusts[1].factors(data)
     points = len(problem.folds[rows].unique())
-    # An odd run is kept either way, so it needs no more than the lower error.
-    needed = 0.0 if len(trusts[0]) == len(trusts[0].odd) else MARGIN + NATS / max(points, 1)
-    return points > 2 and doubting.error(rows) < math.exp(-needed) * trusting.error(rows)
+    margin = ODD_MARGIN if len(trusts[0].odd) > len(trusts[1].odd) else MARGIN
+    errors = [each.error(rows, typical=True) for each in (doubting, trusting)]
+    return points > 2 and errors[0] < math.exp(-margin - NATS / points) * errors[1]
 
 
 def _pilot(problem: Problem, trust: Trust) -> Candidate:

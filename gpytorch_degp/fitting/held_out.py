@@ -1,13 +1,14 @@
 """How a fit does on points that it has not seen, which gives its weight and its calibration."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ..data.dataset import Dataset
+from ..data.trust import Trust
 from ..inference.likelihood import Likelihood
 from ..inference.units import in_user_units
 from ..prior.noise import ROUNDING
@@ -46,7 +47,7 @@ class Candidate:
         """Each given row's error, in the user's units and in standard deviations, `(2, N)`.
 
         Derivatives are along rays as long as the data's range. Results that are set aside are
-        predicted from all the rest. Ignored rows have NaN.
+        predicted from all the rest.
         """
         problem, view, trust = self.problem, self.view, self.structure.trust
         result = problem.data.values.new_full((2, len(problem.data)), torch.nan)
@@ -59,8 +60,8 @@ class Candidate:
         )
         result[:, view.rows[rows]] = found
         result[0, view.rows] *= view.units
-        if trust.outliers or trust.odd:
-            whole = problem.view(replace(trust, outliers=(), odd=()))
+        if trust.outliers or trust.odd or trust.ignored:
+            whole = problem.view(Trust(rescaled=trust.rescaled))
             rows = (~trust.fitted(problem.data))[whole.rows].nonzero()[:, 0]
             data = view.standardised(whole.modelled)
             found = problem.using(self.fit, lambda p: _predicted(p, likelihood, data, rows))
@@ -69,10 +70,11 @@ class Candidate:
         result[0] /= problem.lengths
         return result
 
-    def error(self, rows: Tensor | None = None) -> float:
+    def error(self, rows: Tensor | None = None, typical: bool = False) -> float:
         """The geometric mean of the values' mean error and of the derivatives', over given `rows`.
 
-        By default, those are the rows that it was fitted to.
+        By default, those are the rows that it was fitted to. If `typical`, the means over the points
+        are geometric too, so that a few large errors have little say.
         """
         data, rows = self.problem.data, self._own_rows if rows is None else rows
         errors, logs = self.misses[0].hypot(ROUNDING * self.view.size[data.orders]), []
@@ -81,7 +83,8 @@ class Candidate:
                 points, index = data.point[used].unique(return_inverse=True)
                 sizes = errors.new_zeros(len(points)).index_add(0, index, errors[used] ** 2).sqrt()
                 shares = self.problem.importance[points]
-                logs.append(math.log(sizes @ shares / shares.sum()))
+                shares = shares / shares.sum()
+                logs.append(float(sizes.log() @ shares if typical else (sizes @ shares).log()))
         return math.exp(sum(logs) / len(logs)) if logs else math.inf
 
     @property

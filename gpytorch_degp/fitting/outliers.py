@@ -8,7 +8,7 @@ from ..data.dataset import find_rows
 from ..data.trust import WORST, Trust
 from ..inference.units import in_user_units
 from ..models.base import DerivativeModel
-from .runs import judged
+from .verdicts import judged
 
 
 def with_unseen_outliers(model: DerivativeModel) -> Trust:

@@ -81,6 +81,7 @@ class Problem:
     _views: dict[Trust, TrainingData] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.model.record.is_unbiased = True
         self.given, self._own = self.model.given_likelihood, self.model.features
         self.folds = folds_of(self.data, self.model.scaling.span, self.given.is_local)
         self.lengths = self.data.ray_lengths(self.model.scaling.span)

@@ -1,109 +1,102 @@
-"""Single runs that the others do not predict. They are only dropped if they contradict themselves."""
+"""Single runs that the others do not predict."""
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..data.dataset import Dataset
-from ..data.trust import GAP, MAX_SHARE, WORST, Oddity, Outlier, Trust
+from ..data.trust import GAP, MAX_SHARE, WORST, Outlier, Trust
 from ..operators import SUMS
+from ..prior.prior import Prior
 from .held_out import Candidate
 from .members import plain_fit
 from .problem import Problem
+from .starts import simplest, typical
 from .training import ROUGH
+from .verdicts import judged, results_at
 
-TRIMMED = [0.1, 0.2, 0.3]  # shares of the points, in turn; faults hide each other
-AGREEING = 3.0  # a result agrees with the rest if it is within this times the worst sound one
-NEIGHBOURS = 24  # that bound an odd run's cell
+TRIMMED = 0.35  # of the points; somewhat more than may be wrong
+LEAST_POINTS = 3  # fewer cannot judge another
+LEVELS = [0.3, 0.1, 0.03, 0.01]  # of noise, as shares of the prior's standard deviation
+MUTED = 1e4  # times a row's prior variance, as noise, leaves it no say
+ATTEMPTS = 4  # to settle which points are sound
 
 
-def with_suspect_runs(pilot: Candidate) -> Trust:
-    """`pilot`'s trust, less the runs that are `GAP` times further off than any sound one.
+def with_suspect_runs(problem: Problem, trust: Trust) -> Trust:
+    """`trust`, less the runs that are `GAP` times further off than any sound one.
 
-    The points that fit worst are left out, the rest are fitted again, and so on. What is then left
-    out without good reason comes back.
+    Faults hide each other. So the points that fit worst are all left out, the rest are fitted, and
+    what was left out without good reason comes back.
     """
-    problem, trust, data = pilot.problem, pilot.structure.trust, pilot.problem.data
-    points, last = len(data.points), pilot
-    left_out = torch.zeros_like(data.points[:, 0], dtype=torch.bool)
-    for count in sorted({math.ceil(share * points) for share in TRIMMED}):
-        if points - count < 3:
-            break
-        worst = _distances(last).topk(count).indices
-        left_out = torch.zeros_like(left_out).index_fill(0, worst, True)
-        last = _without(problem, trust, left_out)
-    for _ in TRIMMED:
-        distances = _distances(last)
+    view = problem.view(trust)
+    points = len(view.data.point[~view.homogeneous_equations].unique())
+    if points - (count := math.ceil(TRIMMED * points)) < LEAST_POINTS:
+        return trust
+    left_out = _least_smooth(problem, trust, count)
+    for attempt in range(ATTEMPTS):
+        fitted = _without(problem, trust, left_out)
+        errors, standard = fitted.misses
+        distances = _distances(problem, standard)
         gross = distances > _worst_sound(distances, left_out)
-        if not gross.any() or gross.sum() > math.ceil(MAX_SHARE * points):
-            return trust
         if gross.equal(left_out):
-            break
-        last, left_out = _without(problem, trust, gross), gross
-    sound = max(WORST, float(_distances(last)[~left_out].max()))
-    errors, standard = last.misses
-    return judged(trust, data, problem.model.scaling.span, left_out, errors, standard / sound)
-
-
-def judged(
-    trust: Trust, data: Dataset, span: Tensor, suspects: Tensor, errors: Tensor, distances: Tensor
-) -> Trust:
-    """`trust` with each of the `suspects`, `(P,)`, as either outliers or an oddity.
-
-    Args:
-        errors: Of each row at those points, when it is predicted from the sound ones, `(N,)`.
-        distances: The same in standard deviations, over the most that a sound point has.
-    """
-    outliers, odd, places = list(trust.outliers), list(trust.odd), data.points / span
-    for point in suspects.nonzero()[:, 0].tolist():
-        results = [rows for rows in _results(data, point) if distances[rows].isfinite().any()]
-        agree = [bool(distances[rows].square().nanmean() < AGREEING**2) for rows in results]
-        if any(agree):
-            outliers += [
-                Outlier.of(data, r) for r, ok in zip(results, agree, strict=True) if not ok
-            ]
-            continue
-        gaps = (places - places[point]).norm(dim=-1).masked_fill(suspects, math.inf)
-        gaps, near = gaps.topk(min(NEIGHBOURS, int((~suspects).sum())), largest=False)
-        rows = torch.cat(results)
-        size = float((errors[rows] * (gaps[0] / 2) ** data.degrees[rows]).nan_to_num().norm())
-        value = rows[data.orders[rows] == 0][:1]
-        expected, sign = (data.values - errors)[value].sum(), errors[value].sum()
-        neighbours = tuple(map(tuple, data.points[near].tolist()))
-        odd.append(
-            Oddity(
-                tuple(data.points[point].tolist()),
-                neighbours,
-                float(expected),
-                math.copysign(size, sign),
+            sound = max(WORST, float(distances[~gross].max()))
+            return judged(
+                trust, problem.data, problem.model.scaling.span, gross, errors, standard / sound
             )
-        )
-    return replace(trust, outliers=tuple(outliers), odd=tuple(odd))
+        if not 0 < gross.sum() <= math.ceil(MAX_SHARE * points):
+            if attempt:
+                break
+            gross = _worst(distances, count)
+        left_out = gross
+    return trust
 
 
-def _results(data: Dataset, point: int) -> list[Tensor]:
-    """The rows of each value at a point, and those of each order of its derivatives."""
-    rows = data.rows_by_point[point]
-    rows, orders = rows[rows >= 0], data.orders[rows[rows >= 0]]
-    return [
-        *rows[orders == 0, None],
-        *(rows[orders == order] for order in orders[orders > 0].unique()),
-    ]
+def _least_smooth(problem: Problem, trust: Trust, count: int) -> Tensor:
+    """A mask of the `count` points that suit a smooth function least, as its noise falls.
+
+    Under loud noise, no wrong result can bend the function to itself, or vouch for another.
+    """
+    view, guess = problem.view(trust), typical(problem, simplest(problem, trust))
+    data, left_out = view.data, torch.zeros_like(problem.data.points[:, 0], dtype=torch.bool)
+
+    def standardised(prior: Prior, level: float) -> Tensor:
+        system, (mean, basis) = prior.system(data), prior.trend(data)
+        variances = system.covariance.variances(data.blocks)
+        muted = MUTED * variances * left_out[problem.data.point[view.rows]]
+        solver = view.likelihood.solver(replace(system, noise=level**2 * variances + muted))
+        basis = basis if len(basis) or not data.value_part.any() else data.value_part[None]
+        found = solver.held_out(torch.cat([(data.values - mean)[None], basis]), view.folds)
+        return found.errors / (found.variances - muted).abs().sqrt()
+
+    for level in LEVELS:
+        found = problem.using(guess, partial(standardised, level=level))
+        rows = torch.zeros_like(problem.data.values).index_copy(0, view.rows, found)
+        left_out = _worst(_distances(problem, rows), count)
+    return left_out
+
+
+def _worst(distances: Tensor, count: int) -> Tensor:
+    return torch.zeros_like(distances, dtype=torch.bool).index_fill(
+        0, distances.topk(count).indices, True
+    )
 
 
 def _without(problem: Problem, trust: Trust, points: Tensor) -> Candidate:
     data = problem.data
-    results = (rows for point in points.nonzero()[:, 0].tolist() for rows in _results(data, point))
+    results = (
+        rows for point in points.nonzero()[:, 0].tolist() for rows in results_at(data, point)
+    )
     outliers = tuple(Outlier.of(data, rows) for rows in results)
     fewer = replace(trust, outliers=(*trust.outliers, *outliers))
     return Candidate(problem, plain_fit(problem, fewer, noisy=True, effort=ROUGH))
 
 
-def _distances(candidate: Candidate) -> Tensor:
+def _distances(problem: Problem, standard: Tensor) -> Tensor:
     """For each point, the root mean square standardised error of its worst order, `(P,)`."""
-    data, squares = candidate.problem.data, candidate.misses[1].square().nan_to_num()
+    data, view, squares = problem.data, problem.view(Trust()), standard.square().nan_to_num()
+    squares[view.rows[view.homogeneous_equations]] = 0  # those are known, and are no runs
     table = squares.new_zeros(len(data.points) * (SUMS + 1))
     table.scatter_reduce_(
         0, data.point * (SUMS + 1) + data.orders, squares, "mean", include_self=False

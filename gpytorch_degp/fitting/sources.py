@@ -4,63 +4,70 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
 from scipy.special import fdtrc
 from torch import Tensor
 
 from ..data.dataset import Dataset
-from ..data.trust import Source, Trust
-from ..inference.likelihood import Likelihood
+from ..data.preparation import Preparation
+from ..data.trust import WORST, Source, Trust
 from ..operators import SUMS
-from ..prior.prior import Prior
 from .held_out import Candidate
 from .members import plain_fit
-from .problem import Fit, Problem
 from .training import ROUGH
 
 CHANCE = 1e-3  # that any part of sound data is suspected
 NEGLIGIBLE = 0.01  # a factor this close to 1 is the error of its own estimate
-# An input's slopes, as the values alone predict them, are this far off as a share of their size.
-CONFIRMED, DENIED = 0.2, 0.7
+DENIED = 0.2  # of their size; derivatives that are less far off are only inexact
 
 
 def suspect_sources(pilot: Candidate) -> Iterator[Trust]:
     """Each way to distrust a source, that the values or the other inputs' slopes point to."""
-    problem, trust, data = pilot.problem, pilot.structure.trust, pilot.view.data
-    if not data.max_order or not pilot.view.informative[data.orders == 0].any():
-        return
-    orders = problem.data.orders.unique().tolist()[1:]
-    alone = replace(trust, ignored=tuple(map(Source, orders)), rescaled=())
-    inputs, fit = _inputs(data), plain_fit(problem, alone, noisy=True, effort=ROUGH)
-    for each in pilot.fit, fit:
-        given, errors = _against_values(problem, each, trust)
-        yield from _rescaling(trust, data, given, errors, [Source(o) for o in orders if o < SUMS])
-    if len(inputs) < 2:
-        return
-    yield from _rescaling(trust, data, given, errors, inputs)
-    shares = [errors[rows].norm() / given[rows].norm() for rows in (s.rows(data) for s in inputs)]
-    denied = [source for source, share in zip(inputs, shares, strict=True) if share > DENIED]
-    if denied and min(shares) < CONFIRMED:
+    problem, trust, view = pilot.problem, pilot.structure.trust, pilot.view
+    orders = [Source(order) for order in problem.data.orders.unique().tolist() if order]
+    fit = plain_fit(problem, replace(trust, ignored=tuple(orders)), noisy=True, effort=ROUGH)
+    alone, data, inputs = Candidate(problem, fit), view.data, _inputs(view.data)
+    given, errors = (view.modelled.values / problem.lengths[view.rows]), alone.misses[0, view.rows]
+    yield from _rescaling(trust, data, given, errors, [s for s in orders if s.order < SUMS])
+    if len(inputs) > 1:
+        yield from _rescaling(trust, data, given, errors, inputs)
+        held_out = problem.held_out(pilot.fit, data.axes)
+        weights = held_out.variances.rsqrt()
+        yield from _rescaling(trust, data, weights * data.values, weights * held_out.errors, inputs)
+        if 0 < len(denied := [s for s in inputs if _is_denied(alone, s)]) < len(inputs):
+            yield _ignoring(trust, denied)
+    if denied := [source for source in orders if _is_denied(alone, source)]:
         yield _ignoring(trust, denied)
-    held_out = problem.held_out(pilot.fit, data.axes)
-    weights = held_out.variances.rsqrt()
-    yield from _rescaling(trust, data, weights * given, weights * held_out.errors, inputs)
 
 
-def with_clear_factors(candidate: Candidate) -> Trust:
-    """Its trust, with only the factors that change their source by over twice the error left."""
-    trust, data = candidate.structure.trust, candidate.problem.data
-    given, errors = (
-        data.values / trust.factors(data) / candidate.problem.lengths,
-        candidate.misses[0],
-    )
+def confirmed(candidate: Candidate) -> Trust:
+    """Its trust, with only those doubts about sources that its own predictions bear out."""
 
     def is_clear(source: Source, factor: float) -> bool:
-        rows = source.rows(data) & trust.fitted(data)
-        left = float(errors[rows].nan_to_num().norm() / given[rows].norm())
-        return abs(factor - 1) / max(abs(factor), 1) > max(2 * left, NEGLIGIBLE)
+        return abs(factor - 1) / max(abs(factor), 1) > max(
+            2 * _share(candidate, source), NEGLIGIBLE
+        )
 
-    return replace(trust, rescaled=tuple(pair for pair in trust.rescaled if is_clear(*pair)))
+    trust = candidate.structure.trust
+    rescaled = tuple(pair for pair in trust.rescaled if is_clear(*pair))
+    ignored = tuple(source for source in trust.ignored if _is_denied(candidate, source))
+    return replace(trust, rescaled=rescaled, ignored=ignored)
+
+
+def _share(candidate: Candidate, source: Source) -> float:
+    """The size of a source's errors over that of its data."""
+    problem, trust = candidate.problem, candidate.structure.trust
+    data = Preparation(Trust(rescaled=trust.rescaled), problem.model.scaling.logarithmic)(
+        problem.data
+    )
+    rows = source.rows(data.data) & replace(trust, ignored=()).fitted(problem.data)[data.rows]
+    given = data.data.values / problem.lengths[data.rows]
+    return float(candidate.misses[0, data.rows[rows]].nan_to_num().norm() / given[rows].norm())
+
+
+def _is_denied(candidate: Candidate, source: Source) -> bool:
+    """Whether a fit without it is sure enough of its rows to contradict them."""
+    standard = candidate.misses[1, source.rows(candidate.problem.data)]
+    return _share(candidate, source) > DENIED and bool(standard.abs().nanmedian() > WORST)
 
 
 def is_negated(trust: Trust) -> bool:
@@ -75,19 +82,6 @@ def _inputs(data: Dataset) -> list[Source]:
 def _ignoring(trust: Trust, sources: list[Source]) -> Trust:
     rescaled = tuple(pair for pair in trust.rescaled if pair[0] not in sources)
     return replace(trust, ignored=(*trust.ignored, *sources), rescaled=rescaled)
-
-
-def _against_values(problem: Problem, fit: Fit, trust: Trust) -> tuple[Tensor, Tensor]:
-    """Each row, and its error when it is predicted from the values alone."""
-    data = problem.view(trust).data
-
-    def compared(prior: Prior) -> tuple[Tensor, Tensor]:
-        process = Likelihood(data).select(data.orders == 0).posterior(prior)
-        given = prior.output.forward(data)[0]
-        predicted = [process.in_pieces(process.mean, block) for block in data.blocks]
-        return given, given - torch.cat(predicted)
-
-    return problem.using(fit, compared)
 
 
 def _rescaling(

@@ -26,6 +26,7 @@ def simplest(problem: Problem, trust: Trust) -> Fit:
     model, view = problem.model, problem.view(trust)
     steepness = steepness_of(view.data, view.scaling.span)
     fit = exact(problem, problem.initial.having(trust=trust))
+    fit = fit.having(varying=fit.structure.varying and not problem.learns_noise)
     fit = fit.starting_at(problem.values_for(model.likelihood, steepness=steepness))
     if problem.chooses_warp:
         fit = fit.having(warp=False)

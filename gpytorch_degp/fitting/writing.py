@@ -32,7 +32,7 @@ def write(
     model.variance_scale.fill_(variance_scale)
     model.record.others = tuple(_member(each, fit) for each in others)
     model.record.searched_points = searched_points
-    model.structure, model.record.scales_stated = structure, True
+    model.structure, model.record.scales_stated, model.record.is_unbiased = structure, True, True
 
 
 def _member(other: Weighted, heaviest: Fit) -> Member:

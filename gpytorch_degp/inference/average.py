@@ -55,10 +55,16 @@ class Average(Wrapper):
     def noise(self, rows: Rows, stated_too: bool) -> Tensor:
         return self._sum([each.noise(rows, stated_too) for each in self.members])
 
-    def quantile(self, rows: Rows, mean: Tensor, reach: Tensor) -> Tensor:
-        """Each member skews the whole spread as it would its own."""
-        pairs = ((each, rows.unflatten(each.in_pieces(each.mean, rows))) for each in self.members)
-        return self._sum([each.quantile(rows, own, reach) for each, own in pairs])
+    def quantile(self, rows: Rows, mean: Tensor, reach: Tensor, noise: Tensor) -> Tensor:
+        """That of a normal, with its reach skewed as the members skew theirs on average."""
+        means = [rows.unflatten(each.in_pieces(each.mean, rows)) for each in self.members]
+        variances = [
+            rows.unflatten(each.in_pieces(each.variance, rows)) + noise for each in self.members
+        ]
+        shares = [(own / self._spread(means, variances)).sqrt() for own in variances]
+        triples = zip(self.members, means, shares, strict=True)
+        skewed = self._sum([each.quantile(rows, m, s * reach, noise) - m for each, m, s in triples])
+        return mean + skewed / self._sum(shares)
 
     def sample_paths(self, shape: torch.Size) -> Paths:
         """Each comes from one member, which is drawn by its weight."""

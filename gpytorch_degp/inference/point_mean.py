@@ -4,7 +4,6 @@ The general path spends a millisecond in Python before it does any arithmetic.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +22,15 @@ from .smoothing import LATTICE, TOLERATED
 PointMean = Callable[[NDArray], tuple[float, NDArray]]
 """From a point, `(d,)`, to the value and the gradient there."""
 
-WRITTEN_OUT = {"additive", "rough", "subspace", "bowl"}  # other terms take the general path
+WRITTEN_OUT = {
+    "additive",
+    "rough",
+    "subspace",
+    "bowl",
+    "tail",
+    "metric",
+    "product",
+}  # other terms take the general path
 
 
 def has_point_mean(prior: Prior, data: Dataset) -> bool:
@@ -40,6 +47,7 @@ def has_point_mean(prior: Prior, data: Dataset) -> bool:
         and data.max_order <= 1
         and not data.has_sums
         and prior.discrete is None
+        and not (prior.odd or (prior.form.subspace and prior.form.metric))
     )
 
 
@@ -58,33 +66,17 @@ class _Asinh:
         slope = self.height * self.rate / np.hypot(argument, 1)
         return self.offset + self.height * np.arcsinh(argument), slope
 
-    def inverse(self, w: NDArray) -> NDArray:
-        return self.lower + (np.sinh((w - self.offset) / self.height) - self.first) / self.rate
-
-
-class _Gaussians(NamedTuple):
-    """Σⱼ Σₜ exp(−‖δ‖²/2)(aⱼₜ + δ·vⱼₜ), over data points j and terms t, where δ = zₜ − zⱼₜ."""
-
-    features: NDArray  # (T, F): the features that each term sees
-    rates: NDArray  # (T, F): their inverse lengthscales, which give z
-    centres: NDArray  # (n, T, F)
-    heights: NDArray  # (n, T): a
-    tilts: NDArray  # (n, T, F): v
-
-    def at(self, features: NDArray) -> tuple[float, NDArray]:
-        """The value, and its gradient in the features."""
-        gaps = features[self.features] * self.rates - self.centres
-        bells = np.exp(-0.5 * np.einsum("jtf,jtf->jt", gaps, gaps))
-        terms = bells * (self.heights + np.einsum("jtf,jtf->jt", gaps, self.tilts))
-        slopes = np.einsum("jt,jtf->tf", bells, self.tilts) - np.einsum("jt,jtf->tf", terms, gaps)
-        slopes = np.bincount(self.features.ravel(), (slopes * self.rates).ravel(), len(features))
-        return terms.sum(), slopes
+    def inverse(self, w: float, gain: float) -> tuple[NDArray, NDArray]:
+        """With its sinh times `gain`; and its slope."""
+        angle = (w - self.offset) / self.height
+        slope = gain * np.cosh(angle) / (self.height * self.rate)
+        return self.lower + (gain * np.sinh(angle) - self.first) / self.rate, slope
 
 
 class LatentMean:
     """Σⱼ (aⱼ + rⱼ·∇)k(x, xⱼ), from the `weights` of the rows of `data`.
 
-    The kernel's features are the warped inputs, and then the coordinates in any subspace.
+    The kernel's features are the warped inputs, and then any projections of the inputs.
     """
 
     def __init__(self, prior: Prior, data: Dataset, weights: Tensor, rounding: float) -> None:
@@ -92,23 +84,33 @@ class LatentMean:
         self.lower, self.step, self.width, self.start = _arrays(
             scaling.lower, LATTICE * scaling.span, scaling.width, scaling(origin).X[0]
         )
-        (self.projection,) = _arrays(terms.subspace.projection(prior.form.subspace))
-        self.bowl = terms.bowl.coefficients.numpy(force=True) if prior.form.bowl else None
+        form, one = prior.form, weights.new_ones(1)
+        main, size = terms.main(prior.kernel, prior.warp, form), prior.kernel.outputscale
+        size = size * (1 if prior.inflation is None else prior.inflation)
+        self.of_raw, self.of_warped, self.rates = _arrays(
+            terms.subspace.projection(form.subspace),
+            terms.metric.projection(form.metric),
+            1 / main.rbf.lengthscale[0].expand_as(scaling.span),
+        )
+        shares, ratios = main.scales() if main.scales else (one, one)
+        shares = size * shares * (terms.additive.shares()[0] if form.additive else 1)
+        self.shares, self.decays = _arrays(shares, ratios**-2)
+        self.alpha = main.tail and float(main.tail())
+        self.factors = _arrays(*terms.product.factors()) if form.product else None
+        heights, lengths = terms.additive.singles(main)
+        self.singles = (
+            _arrays(size * heights[:, None], lengths[:, None] ** -2) if form.additive else None
+        )
+        self.bowl = terms.bowl.coefficients.numpy(force=True) if form.bowl else None
         self.constant, self.reach = float(prior.mean_module(origin.X)), TOLERATED * rounding
         self.warp = _Asinh(prior.warp) if isinstance(prior.warp, AsinhWarp) else None
-        points, heights, rays = _weighted_points(data, weights)
-        features, slopes = self._features(self._scaled(points))
-        rays = np.hstack([slopes * rays / self.width, rays / self.width @ self.projection])
-        self.groups = [
-            _Gaussians(
-                seen,
-                rates,
-                features[:, seen] * rates,
-                heights[:, None] * variances,
-                rays[:, seen] * rates * variances[:, None],
-            )
-            for seen, rates, variances in _terms(prior)
-        ]
+        points, self.heights, rays = _weighted_points(data, weights)
+        self.points, stretch = self._warped(u := self._scaled(points))
+        self.rays = stretch * rays / self.width
+        self.centres, self.tilts = (
+            self._features(u, self.points),
+            self._features(rays / self.width, self.rays),
+        )
 
     def __call__(self, x: NDArray) -> tuple[float, NDArray]:
         value, slope = self._plain(x)
@@ -122,19 +124,54 @@ class LatentMean:
     def _scaled(self, x: NDArray) -> NDArray:
         return self.start + (x - self.lower) / self.width
 
-    def _features(self, u: NDArray) -> tuple[NDArray, NDArray | float]:
+    def _warped(self, u: NDArray) -> tuple[NDArray, NDArray | float]:
         """And the warp's slopes."""
-        warped, slopes = (u, 1.0) if self.warp is None else self.warp.forward(u)
-        return np.concatenate([warped, u @ self.projection], -1), slopes
+        return (u, 1.0) if self.warp is None else self.warp.forward(u)
+
+    def _features(self, u: NDArray, w: NDArray) -> NDArray:
+        return np.concatenate([w * self.rates, w @ self.of_warped, u @ self.of_raw], -1)
+
+    def _profile(self, half_squares: NDArray) -> list[NDArray]:
+        """`Mixture.derivatives`, up to the second."""
+        exponents = half_squares[:, None] * self.decays
+        if self.alpha is None:
+            terms, first, second = np.exp(-exponents), self.decays, self.decays
+        else:
+            terms = np.exp(-self.alpha * np.log1p(exponents / self.alpha))
+            first = self.decays * self.alpha / (self.alpha + exponents)
+            second = first * (1 + 1 / self.alpha)
+        return [each @ self.shares for each in (terms, -terms * first, terms * first * second)]
 
     def _plain(self, x: NDArray) -> tuple[float, NDArray]:
-        u = self._scaled(x)
-        features, stretch = self._features(u)
-        value, slope = self.constant, np.zeros_like(features)
-        for group in self.groups:
-            part, part_slope = group.at(features)
-            value, slope = value + part, slope + part_slope
-        slope = stretch * slope[: len(u)] + self.projection @ slope[len(u) :]
+        w, stretch = self._warped(u := self._scaled(x))
+        gaps, steps, a = self._features(u, w) - self.centres, w - self.points, self.heights
+        k, first, second = self._profile(np.einsum("jf,jf->j", gaps, gaps) / 2)
+        if self.factors:
+            share, length = self.factors
+            pulls = -steps / length**2
+            bells = share * np.exp(pulls * steps / 2)
+            parts, product = bells / (bells + 1 - share), (bells + 1 - share).prod(-1)
+            k, first, second = k * product, first * product, second * product
+            a = a - np.einsum("jd,jd->j", parts * pulls, self.rays)
+        along = np.einsum("jf,jf->j", gaps, self.tilts)
+        terms, by_feature = (
+            k * a - first * along,
+            (first * a - second * along) @ gaps - first @ self.tilts,
+        )
+        own, on_warped, on_raw = np.split(by_feature, [len(u), len(u) + self.of_warped.shape[1]])
+        value, slope = self.constant + terms.sum(), own * self.rates + self.of_warped @ on_warped
+        if self.factors:
+            bends = parts * (pulls**2 * (1 - parts) - length**-2)
+            slope += terms @ (parts * pulls) - k @ (bends * self.rays)
+        if self.singles:
+            heights, rates = self.singles
+            bells, tilts = heights * np.exp(-rates * steps**2 / 2), rates * self.rays
+            singles = bells * (self.heights[:, None] + tilts * steps)
+            value, slope = (
+                value + singles.sum(),
+                slope + (bells * tilts - singles * rates * steps).sum((0, 1)),
+            )
+        slope = stretch * slope + self.of_raw @ on_raw
         if self.bowl is not None:
             linear, curvature = self.bowl
             value, slope = value + u @ (linear + curvature * u / 2), slope + linear + curvature * u
@@ -145,12 +182,14 @@ def transformed_mean(latent: PointMean, output: OutputTransform) -> PointMean:
     """`output.inverse` of `latent`."""
     warp = None if output.warp is None else _Asinh(output.warp)
     y_mean, y_std = float(output.scaling.y_mean), float(output.scaling.y_std)
+    gain = 1.0 if output.warp is None else float(output.warp.gain(output.lift))
+    y_mean += y_std**2 * float(output.lift) / 2 if output.scaling.logarithmic else 0
 
     def mean(x: NDArray) -> tuple[float, NDArray]:
         value, slope = latent(x)
         if warp is not None:
-            unwarped = warp.inverse(np.array([value]))
-            value, slope = unwarped[0], slope / warp.forward(unwarped)[1]
+            (value,), stretch = warp.inverse(value, gain)
+            slope = stretch * slope
         value, slope = y_mean + y_std * value, y_std * slope
         if output.scaling.logarithmic:
             return np.exp(value), np.exp(value) * slope
@@ -169,23 +208,6 @@ def _weighted_points(data: Dataset, weights: Tensor) -> list[NDArray]:
         own = data.rays[data.directions[along, 0] - data.dim]
         rays.index_add_(0, data.point[along], weights[along, None] * own)
     return _arrays(data.points, heights, rays)
-
-
-def _terms(prior: Prior) -> list[tuple[NDArray, NDArray, NDArray]]:
-    """For the full interaction and any single inputs: features, rates, and each term's variance."""
-    kernel, form, additive = prior.kernel, prior.form, prior.terms.additive
-    main, one = prior.terms.main(kernel, prior.warp, form), additive.unit.new_ones(1)
-    size = float(kernel.outputscale * (1 if prior.inflation is None else prior.inflation))
-    weights, ratios = _arrays(*(main.scales() if main.scales else (one, one)))
-    (lengthscales,) = _arrays(main.rbf.lengthscale[0].expand_as(additive.unit))
-    rates = np.append(1 / lengthscales, np.ones(form.subspace)) / ratios[:, None]
-    share = float(additive.shares()[0]) if form.additive else 1
-    found = [(np.indices(rates.shape)[1], rates, size * share * weights)]
-    if form.additive:
-        weights, lengths = _arrays(*additive.singles(main))
-        inputs = np.indices(lengths.shape)[1]
-        found.append((inputs.reshape(-1, 1), 1 / lengths.reshape(-1, 1), size * weights.ravel()))
-    return found
 
 
 def _arrays(*tensors: Tensor) -> list[NDArray]:

@@ -93,8 +93,8 @@ class Process(ABC):
         of_a = self.explained(a)
         return self._covariance(a, b, of_a, of_a if b is a else self.explained(b))
 
-    def quantile(self, rows: Rows, mean: Tensor, reach: Tensor) -> Tensor:
-        """The quantile that a normal would have at `mean` + `reach`."""
+    def quantile(self, rows: Rows, mean: Tensor, reach: Tensor, noise: Tensor) -> Tensor:
+        """The quantile that a normal would have at `mean` + `reach`, with that `noise` in it."""
         return mean + reach
 
     def condition(self, rows: Rows, values: Tensor, variances: Tensor) -> "Process":

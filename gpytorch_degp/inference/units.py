@@ -108,12 +108,14 @@ class Unwarped(_Transformed):
         slope = self.output.linearised(self.base.mean(Rows(rows.X)))[1]
         return self.base.noise(rows, stated_too) * rows.flatten(slope[..., None]) ** 2
 
-    def quantile(self, rows: Rows, mean: Tensor, reach: Tensor) -> Tensor:
+    def quantile(self, rows: Rows, mean: Tensor, reach: Tensor, noise: Tensor) -> Tensor:
         """Values follow g, which keeps them in its range; derivatives are normal."""
         centre = self.base.in_pieces(self.base.mean, Rows(rows.X))[..., None]
         is_value = (rows.value_part() == 1) & (~rows.summed if isinstance(rows, Sums) else True)
-        steps = torch.where(is_value, reach, 0) / self.output.linearised(centre)[1]
-        return torch.where(is_value, self.output.inverse(centre + steps), mean + reach)
+        slope, lift = self.output.linearised(centre)[1], torch.as_tensor(self.output.lift)
+        output = self.output._replace(lift=(lift - noise / slope**2).clamp_min(0))
+        steps = torch.where(is_value, reach, 0) / slope
+        return torch.where(is_value, output.inverse(centre + steps), mean + reach)
 
     def _restored(self, latent: Paths, rows: Rows) -> Tensor:
         table = _composition(self.output.inverse, latent, rows.terms, 0)(rows.terms)

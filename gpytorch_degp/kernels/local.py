@@ -19,7 +19,8 @@ class Local(Covariance):
     """k = e(x) RBF(x, x′) e(x′), where e is about hⱼ in the cell of centre j, and 0 elsewhere.
 
     A cell is where x is nearer to its centre c than to any of its neighbours m. With the `normals`
-    n = (m − c)/‖m − c‖², e = Σⱼ hⱼ/(1 + Σₘ exp(SHARPNESS (2(x − c)·n − 1))).
+    n = (m − c)/‖m − c‖², e = Σⱼ hⱼ√(1 + ‖(x − c)/2ℓ‖²)/(1 + Σₘ exp(SHARPNESS (2(x − c)·n − 1))).
+    It grows, as the odd slope might go on.
     """
 
     centres: Tensor  # (J, d)
@@ -32,16 +33,21 @@ class Local(Covariance):
 
     @property
     def inner(self) -> Covariance:
-        def scaled(rows: Rows) -> list[Rows]:
-            return [rows.mapped(rows.X / self.lengths, lambda ray: ray / self.lengths)]
-
-        return Mapped(Radial("RBFKernel", rbf_profile, None), scaled)
+        return rbf_with(self.lengths)
 
     def envelope(self, X: Tensor) -> Tensor:
         """`(..., d)` → `(..., 1)`."""
-        beyond = torch.einsum("...jd,jmd->...jm", X[..., None, :] - self.centres, self.normals)
+        offsets = X[..., None, :] - self.centres
+        beyond = torch.einsum("...jd,jmd->...jm", offsets, self.normals)
+        growth = (1 + (offsets / (2 * self.lengths)).square().sum(-1)).sqrt()
         walls = (SHARPNESS * (2 * beyond - 1)).clamp_max(100).exp()
-        return (self.heights / (1 + walls.sum(-1))).sum(-1, keepdim=True)
+        return (self.heights * growth / (1 + walls.sum(-1))).sum(-1, keepdim=True)
 
     def _product_rule(self, rows: Rows) -> list[tuple[Rows, Tensor]]:
         return [(own, n * apply(self.envelope, rest)[..., 0]) for n, own, rest in rows.leibniz()]
+
+
+def rbf_with(lengths: Tensor) -> Covariance:
+    """An RBF with a variance of 1."""
+    rbf = Radial("RBFKernel", rbf_profile, None)
+    return Mapped(rbf, lambda rows: [rows.mapped(rows.X / lengths, lambda ray: ray / lengths)])

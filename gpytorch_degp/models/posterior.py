@@ -117,7 +117,19 @@ class Posterior(GPyTorchPosterior):
         z = torch.special.ndtri(torch.as_tensor(value, device=self._device).double()).squeeze()
         reach = z.view(*z.shape, *[1] * self.mean.ndim) * self.variance.sqrt()
         with torch.set_grad_enabled(self._tracked):
-            return self._process.quantile(self._rows, self.mean, reach)
+            return self._process.quantile(self._rows, self.mean, reach, self.noise)
+
+    def rsample(self, sample_shape: torch.Size | None = None) -> Tensor:
+        return self._in_range(super().rsample(sample_shape))
+
+    def rsample_from_base_samples(self, sample_shape: torch.Size, base_samples: Tensor) -> Tensor:
+        return self._in_range(super().rsample_from_base_samples(sample_shape, base_samples))
+
+    def _in_range(self, normal: Tensor) -> Tensor:
+        """Samples of a logarithmic model are moved to their `quantile`, which is positive."""
+        if not self._process.prior.scaling.logarithmic:
+            return normal
+        return self._process.quantile(self._rows, self.mean, normal - self.mean, self.noise)
 
     def _table(self, variance: bool) -> Tensor:
         """The process's mean, or its variance."""

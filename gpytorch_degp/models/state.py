@@ -2,7 +2,7 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -88,13 +88,15 @@ class ModelState(Float64, GP):
     def structure(self) -> Structure:
         """The model's present form: its warps, terms and noise, and the data that it trusts."""
         noisy, record = tuple(self.likelihood.active.nonzero()[:, 0].tolist()), self.record
-        return Structure(self.warp.enabled, record.output_warp, record.form, noisy, record.trust)
+        return Structure(
+            self.warp.enabled, record.output_warp, record.form, noisy, record.trust, record.varying
+        )
 
     @structure.setter
     def structure(self, new: Structure) -> None:
         record, active = self.record, self.likelihood.active
         self.warp.enabled, record.output_warp = new.warp, new.output_warp
-        record.form, record.trust = new.form, new.trust
+        record.form, record.trust, record.varying = new.form, new.trust, new.varying
         active.copy_(new.switches(active))
 
     @property
@@ -138,10 +140,28 @@ class ModelState(Float64, GP):
         """The model's modules as `structure` has them, for data with each order's `sizes`."""
         warp = self.warp.map if structure.warp else None
         output = self.output_warp if structure.output_warp else None
-        noise = RowNoise(self.likelihood, scaling.span, sizes, scaling.y_variance)
+        noise = RowNoise(
+            self.likelihood,
+            scaling.span,
+            sizes,
+            scaling.y_variance,
+            scaling if structure.varying else None,
+        )
         kernel, mean, terms = self.covar_module, self.mean_module, self.terms
         form, odd = structure.form, structure.trust.odd
-        return Prior(kernel, mean, warp, terms, form, output, scaling, noise, self.discrete, odd)
+        return Prior(
+            kernel,
+            mean,
+            warp,
+            terms,
+            form,
+            output,
+            scaling,
+            noise,
+            self.discrete,
+            odd,
+            self.record.is_unbiased,
+        )
 
     @property
     def preparation(self) -> Preparation:
@@ -194,9 +214,7 @@ class ModelState(Float64, GP):
 
     def given_data(self) -> tuple[Solved, Process]:
         """The method's own posterior, and the average in the user's units, without any bounds."""
-        weights, members = zip(*self.members(), strict=True)
-        solved, processes = zip(*(member._alone() for member in members), strict=True)
-        return solved[0], averaged(processes, weights)
+        return self._averaged(self.method.posterior)
 
     def held_out(self) -> HeldOutValues:
         """In the user's units. Bounds and fantasies play no part."""
@@ -204,9 +222,7 @@ class ModelState(Float64, GP):
         with _on_its_own():
             if cache and not cache.is_updated and cache.fingerprint == fingerprint(self):
                 return cache.process.held_out()
-            weights, members = zip(*self.members(), strict=True)
-            solved = [self.method.validated(m._calibrated_prior(), *m.prepared()) for m in members]
-            return averaged(list(map(in_user_units, solved)), weights).held_out()
+            return self._averaged(self.method.validated)[1].held_out()
 
     def clone(self) -> Self:
         """A copy with its own hyperparameters, which shares the data."""
@@ -237,22 +253,28 @@ class ModelState(Float64, GP):
             tensors[name].copy_(tensors[name].new_tensor(values))
         later = sorted(set(own.noisy) - set(member.structure.noisy))  # as repeats came to differ
         model.likelihood.log_level[later] = self.likelihood.log_level[later]
-        model.structure = replace(member.structure, noisy=own.noisy, trust=own.trust)
+        model.structure = replace(
+            member.structure, noisy=own.noisy, trust=own.trust, varying=own.varying
+        )
         return model
 
-    def _alone(self) -> tuple[Solved, Process]:
-        """`given_data`, for the heaviest member."""
-        prior = self._calibrated_prior()
-        solved = self.method.posterior(prior, *self.prepared())
-        process = in_user_units(solved)
-        if prior.output.is_linear:
-            return solved, process
+    def _averaged(self, infer: Callable[..., Solved]) -> tuple[Solved, Process]:
+        weights, members = zip(*self.members(), strict=True)
+        solved = [infer(each._calibrated_prior(), *each.prepared()) for each in members]
+        if not any(each.record.output_warp for each in members):  # a logarithm then stays outside
+            return solved[0], self._in_user_units(averaged(solved, weights))
+        return solved[0], averaged(list(map(ModelState._in_user_units, members, solved)), weights)
+
+    def _in_user_units(self, latent: Process) -> Process:
+        process = in_user_units(latent)
+        if latent.prior.output.is_linear:
+            return process
         # Derivatives that came later, without a value, can only update the linearised model.
         data = self.trusted_data
         if len(rest := (~data.composable).nonzero()):
             given = data.values[rest[:, 0]], data.variances[rest[:, 0]]
             process = process.condition(data.rows(rest), *given)
-        return solved, process
+        return process
 
     def _calibrated_prior(self) -> Prior:
         return self.prior.frozen().inflated(self.variance_scale.clone(), self.record.scales_stated)

@@ -30,14 +30,19 @@ def description(prior: Prior, columns: Names) -> str:
 
     if prior.scaling.logarithmic:
         found.append("logarithmic output")
-    if (output := prior.output_warp) is not None:
+    if (output := prior.output_warp) is not None and output.strength > BENT:
         found.append("logarithmic output" if output.tilt.abs() > 0.5 else "output with long tails")
     if (warp := prior.warp) is not None:
         ends = warp.lower + warp.width * continuous.new_tensor([[0], [0.5], [1]])
         slopes = warp.derivatives(ends, 1)[1].log()
-        found.append(f"warped in {naming(slopes.amax(0) - slopes.amin(0), BENT)}")
+        if ((bends := slopes.amax(0) - slopes.amin(0)) * continuous).max() > BENT:
+            found.append(f"warped in {naming(bends, BENT)}")
     for term, size in prior.terms.used(prior.form):
         found.append(term.described(prior.kernel.base_kernel, size, naming))
+    if prior.noise.varying is not None:
+        found.append(
+            f"noise that varies with {naming(prior.noise.module.drift.view(2, -1).abs().sum(0), BENT)}"
+        )
     return "; ".join(found) or "plain"
 
 

@@ -26,6 +26,7 @@ class Feature(StrEnum):
     SUMS = "sums of operators as data"
     LONE_DERIVATIVES = "derivatives without a value"
     SKIPPED_ORDERS = "higher derivatives without the lower ones"
+    CURVATURE = "data above order 1"
     HIGH_ORDER = f"data above order {MAX_WARPED_ORDER}"
     TWO_VALUES = "fewer than three distinct values"
     WIDE = "data that only the span solver can hold"
@@ -59,6 +60,7 @@ def features_of(data: Dataset) -> set[Feature]:
         Feature.SUMS: data.has_sums,
         Feature.LONE_DERIVATIVES: lone.any(),
         Feature.SKIPPED_ORDERS: (~data.composable & ~lone & (data.orders != SUMS)).any(),
+        Feature.CURVATURE: data.max_order > 1,
         Feature.HIGH_ORDER: data.max_order > MAX_WARPED_ORDER,
         Feature.TWO_VALUES: len(data.values[data.orders == 0].unique()) <= 2,
     }

@@ -15,9 +15,10 @@ from ..operators import SUMS
 from ..operators.rows import Rows, Slot
 from ..operators.sums import Sums
 from ..solvers.solver import System
-from .scaling import Float64, value_moments
+from .scaling import Float64, Scaling, value_moments
 
 EVEN_SHARE = 0.1  # of the slopes' noise is the same in each input; the rest follows their size
+DRIFT_SPREAD = 1.5
 ROUNDING = 1e-6  # relative; numbers that differ by less are the same result
 
 
@@ -29,6 +30,7 @@ class Noise(Float64, _GaussianLikelihoodBase):
 
     Attributes:
         steepness: Each input's mean squared slope over that of all inputs, as `fit` found it.
+        drift: a and b of the `profile`, by which noise that varies is multiplied.
         follows_kernel: Whether each input's share of the slopes' noise is its share of their prior
             variance, and not an equal one. Data that is too wide for a dense matrix needs that.
     """
@@ -44,7 +46,13 @@ class Noise(Float64, _GaussianLikelihoodBase):
         self.register_buffer("steepness", torch.ones_like(span))
         self.register_buffer("active", torch.zeros_like(self.size, dtype=torch.bool))
         self.log_level = torch.nn.Parameter(torch.full_like(self.size, math.log(0.1)))
+        self.drift = torch.nn.Parameter(span.new_zeros(2 * len(span)))
         self.admit(repeat_scatter(data, span, self.size))
+
+    def profile(self, unit_points: Tensor) -> Tensor:
+        """exp Σᵢ (aᵢuᵢ + bᵢ(uᵢ² − 1/3)), `(..., n)`, where u runs from −1 to 1 over the data."""
+        u = (2 * unit_points - 1).clamp(-1, 1)
+        return (torch.cat([u, u.square() - 1 / 3], -1) @ self.drift[..., None])[..., 0].exp()
 
     @property
     def levels(self) -> Tensor:
@@ -81,6 +89,7 @@ class RowNoise:
     span: Tensor  # (d,): the data's range
     size: Tensor  # (SUMS + 1,): as the module's, in the units of the data
     y_variance: Tensor  # in the same units
+    varying: Scaling | None = None  # that of the inputs, if the noise varies with them
     inflation: Tensor | float = 1.0  # the calibration of the learned noise
     stated_inflation: Tensor | float = 1.0
 
@@ -88,6 +97,8 @@ class RowNoise:
         """`(..., N)`."""
         lengths = data.ray_lengths(self._unit(data, covariance))
         learned = self._learned[..., data.orders] * lengths**2
+        if self.varying is not None:
+            learned = learned * self._profile(data.points)[..., data.point]
         stated = self.stated_inflation * data.variances.nan_to_num() / self.y_variance
         return torch.where(data.variances.isnan(), learned, stated)
 
@@ -98,6 +109,8 @@ class RowNoise:
         by_axis = by_order[1] / unit**2
         if stated_too:
             noise = torch.where(data.variances.isnan(), 1, 1 / self.stated_inflation) * system.noise
+            if self.varying is not None:
+                noise = noise / self._profile(data.points)[data.point]
             by_order, partial = (
                 mean_by_order(noise / data.ray_lengths(unit) ** 2, data),
                 data.axes >= 0,
@@ -114,7 +127,15 @@ class RowNoise:
             squares = _squared_lengths(rows.terms, unit)[0].unflatten(-1, (rows.width, -1))
             own = by_order[SUMS] * (squares * rows.weights**2).sum(-1)
             result = own.where(rows.summed, result)
-        return rows.flatten(result)
+        return rows.flatten(
+            result if self.varying is None else result * self._profile(rows.X)[..., None]
+        )
+
+    def penalty(self) -> Tensor | float:
+        """Minus the log prior of the `drift`."""
+        return (
+            0.0 if self.varying is None else (self.module.drift / DRIFT_SPREAD).square().sum(-1) / 2
+        )
 
     def is_isotropic(self, data: Dataset, warped: bool) -> bool:
         """Whether a point's slopes all have the same ratio of noise to signal.
@@ -129,8 +150,17 @@ class RowNoise:
         return self.module.follows_kernel and not warped and bool(stated.isnan().all())
 
     @property
+    def of_values(self) -> Tensor:
+        """The learned variance, before any calibration."""
+        return (self.module.levels[..., 0] * self.size[0]).square() / self.y_variance
+
+    @property
     def _learned(self) -> Tensor:
         return self.inflation * (self.module.levels * self.size).square() / self.y_variance
+
+    def _profile(self, X: Tensor) -> Tensor:
+        assert self.varying is not None
+        return self.module.profile(self.varying.unit_points(X)).square()
 
     def _unit(self, data: Dataset, covariance: Covariance) -> Tensor:
         """The steps in each input, `(d,)`, along which slopes are equally noisy."""

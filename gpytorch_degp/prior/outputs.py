@@ -22,17 +22,28 @@ class OutputWarp(AsinhWarp):
         """`derivatives` for values `(..., N)`."""
         return [term[..., 0] for term in self.derivatives(values[..., None], order)]
 
-    def inverse(self, latent: Tensor) -> Tensor:
+    def inverse(self, latent: Tensor, variance: Tensor | float = 0.0) -> Tensor:
+        """Its mean, if `latent` has normal noise of that `variance`."""
         strength, start, first, last = self.arc()
         argument = (start + strength * (latent - self.lower) / self.width).sinh()
+        argument = argument * self.gain(variance)
         return self.lower + self.width * (argument - first) / (last - first)
+
+    def gain(self, variance: Tensor | float) -> Tensor:
+        """The factor by which such noise raises the mean of the sinh."""
+        return ((self.strength / self.width) ** 2 * variance / 2).exp()
 
 
 class OutputTransform(NamedTuple):
-    """f = g(z), for the kernel's function z: g undoes any learned warp, the scaling and any log."""
+    """f = g(z), for the kernel's function z: g undoes any learned warp, the scaling and any log.
+
+    f is the mean of a measurement. So where z has noise with the variance `lift`, g is the mean of
+    the plain map over that. For a + b sinh(cz + e) or b exp(cz), that multiplies b by exp(c² lift/2).
+    """
 
     scaling: Scaling
     warp: OutputWarp | None
+    lift: Tensor | float = 0.0
 
     @property
     def is_linear(self) -> bool:
@@ -48,9 +59,12 @@ class OutputTransform(NamedTuple):
 
     def inverse(self, latent: Tensor) -> Tensor:
         """g."""
-        values = latent if self.warp is None else self.warp.inverse(latent)
-        values = self.scaling.y_std * values + self.scaling.y_mean
-        return values.exp() if self.scaling.logarithmic else values
+        scaling = self.scaling
+        values = latent if self.warp is None else self.warp.inverse(latent, self.lift)
+        values = scaling.y_std * values + scaling.y_mean
+        return (
+            (values + scaling.y_variance * self.lift / 2).exp() if scaling.logarithmic else values
+        )
 
     def linearised(self, latent: Tensor) -> list[Tensor]:
         """g and g′."""

@@ -32,8 +32,6 @@ from .outputs import OutputTransform, OutputWarp
 from .scaling import Scaling
 from .terms import Form, Terms
 
-LOCAL_LENGTH = 0.4  # of an odd run's distance to its nearest neighbour
-
 
 class OptionalWarp(Module):
     """A warp that `fit` may switch on. The switch is part of the `state_dict`."""
@@ -71,6 +69,7 @@ class Prior:
     noise: RowNoise
     discrete: Discrete | None
     odd: tuple[Oddity, ...] = ()
+    is_unbiased: bool = True  # as in `Record`
     inflation: Tensor | None = None  # multiplies the kernel
 
     @property
@@ -89,7 +88,9 @@ class Prior:
 
     @property
     def output(self) -> OutputTransform:
-        return OutputTransform(self.scaling, self.output_warp)
+        if not self.is_unbiased or (self.output_warp is None and not self.scaling.logarithmic):
+            return OutputTransform(self.scaling, self.output_warp)
+        return OutputTransform(self.scaling, self.output_warp, self.noise.of_values)
 
     def frozen(self) -> "Prior":
         """A copy that needs no gradients, and that later changes to the model leave alone."""
@@ -134,7 +135,7 @@ class Prior:
             parts.append(discrete.penalty())
             if (logs := discrete.log_lengthscale).numel():
                 parts.append(pooled_penalty(logs, SINGLE_SPREAD, 2.0))
-        return sum(parts, total[..., 0])
+        return sum(parts, total[..., 0]) + self.noise.penalty()
 
     def trend(self, data: Dataset) -> tuple[Tensor, Tensor]:
         """The mean at the rows, `(N,)`, and the `Trend`'s terms, `(p, N)`."""
@@ -166,12 +167,15 @@ class Prior:
     @torch.no_grad()
     def _local(self) -> Local:
         span = self.scaling.span
-        centres, neighbours, expected, surprises = map(span.new_tensor, zip(*self.odd, strict=True))
+        centres, neighbours, expected, surprises, lengths = map(
+            span.new_tensor, zip(*self.odd, strict=True)
+        )
         steps = (neighbours - centres[:, None]) / span
         squares = steps.square().sum(-1, keepdim=True)
         ends = (
             torch.stack([expected, expected + surprises]) - self.scaling.y_mean
         ) / self.scaling.y_std
         ends = ends if self.output_warp is None else self.output_warp.on_values(ends, 0)[0]
-        lengths = LOCAL_LENGTH * squares.amin(1).median().sqrt() * span
-        return Local(centres, steps / squares / span, (ends[1] - ends[0]).abs(), lengths)
+        return Local(
+            centres, steps / squares / span, (ends[1] - ends[0]).abs(), lengths.min() * span
+        )

@@ -117,7 +117,10 @@ def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _input_range(data: Dataset) -> tuple[Tensor, Tensor]:
-    """An input that never varies gets the distance in which its slope moves f by its spread."""
+    """An input that never varies gets the distance in which its slope moves f by its spread.
+
+    With no slope, it gets its own size.
+    """
     points = data.points if len(data) else data.points.new_zeros(1, data.dim)
     lower, upper = points.aminmax(dim=0)
     varies = upper - lower > 4 * torch.finfo(lower.dtype).eps * lower.abs()
@@ -126,5 +129,5 @@ def _input_range(data: Dataset) -> tuple[Tensor, Tensor]:
         0, data.axes[partial], data.values[partial].abs(), "amax"
     )
     reach = _moments(data.values[data.orders == 0])[1] / steepest
-    reach = torch.where(reach.isfinite() & (reach > 0), reach, 1)
+    reach = torch.where(reach.isfinite() & (reach > 0), reach, lower.abs().where(lower != 0, 1))
     return lower, torch.where(varies, upper - lower, reach)

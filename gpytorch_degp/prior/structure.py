@@ -21,6 +21,7 @@ class Structure:
         output_warp: Whether the values are, by a learned warp.
         form: The terms that the default kernel has gained.
         noisy: The orders of derivative that have learned noise; 0 is the values.
+        varying: Whether that noise varies with the inputs.
         trust: The data that is rescaled or left out.
     """
 
@@ -29,6 +30,7 @@ class Structure:
     form: Form = field(default_factory=Form)
     noisy: tuple[int, ...] = ()
     trust: Trust = field(default_factory=Trust)
+    varying: bool = False
 
     def switches(self, like: Tensor) -> Tensor:
         """Whether each order is `noisy`, in a tensor `like` the noise module's `active`."""
@@ -40,7 +42,7 @@ class Member:
     """One more model of the same data, as its differences from the one that holds it.
 
     Attributes:
-        structure: Without its `trust`, which they share.
+        structure: Without its `trust` and whether the noise is `varying`, which they share.
         tensors: The values of the model's parameters and buffers that differ, by name.
     """
 
@@ -68,11 +70,13 @@ class Record(torch.nn.Module):
 
     Attributes:
         columns: The names of the inputs, as text.
-        output_warp, form, trust: As in `Structure`.
+        output_warp, form, trust, varying: As in `Structure`.
         others: The models that this one is averaged with. It has the rest of the weight.
         searched_points: How many points there were when those were chosen; 0 before any fit.
         scales_stated: Whether the calibration also scales stated variances, as it must to leave
             the mean alone. It did not in release 0.1.
+        is_unbiased: Whether f, under an output warp, is the mean of noisy measurements. Up to
+            release 0.2 it was their median.
     """
 
     def __init__(self, columns: Names) -> None:
@@ -81,6 +85,7 @@ class Record(torch.nn.Module):
         self.output_warp, self.form, self.trust = False, Form(), Trust()
         self.others: tuple[Member, ...] = ()
         self.searched_points, self.scales_stated = 0, True
+        self.varying, self.is_unbiased = False, True
 
     def check_columns(self, state: Tensor) -> None:
         """Refuse a `state` that has inputs of the same names in other places."""
@@ -94,6 +99,8 @@ class Record(torch.nn.Module):
             "columns": self.columns,
             "structure": structure | {"trust": asdict(self.trust)},
             "others": [member.plain() for member in self.others],
+            "varying": self.varying,
+            "is_unbiased": self.is_unbiased,
             "searched_points": self.searched_points,
             "scales_stated": self.scales_stated,
         }
@@ -105,6 +112,9 @@ class Record(torch.nn.Module):
         self.searched_points, self.scales_stated = saved["searched_points"], saved["scales_stated"]
         self.output_warp, self.form = structure["output_warp"], Form(**structure["form"])
         self.others = tuple(Member.of(**member) for member in saved.get("others", ()))
+        self.varying, self.is_unbiased = (
+            saved.get(key, False) for key in ("varying", "is_unbiased")
+        )
         odd = trust.get("odd", ())
         self.trust = Trust(
             tuple(Source(*source) for source in trust["ignored"]),

@@ -10,6 +10,7 @@ from torch.nn import Parameter
 from ...kernels.combinations import Product
 from ...kernels.covariance import Covariance
 from ...kernels.interactions import Interactions
+from ..features import Feature
 from ..hyperpriors import pooled_penalty
 from .term import NOT_RADIAL, NOTABLE, KernelTerm, MainKernel, Naming
 
@@ -20,7 +21,7 @@ TYPICAL_LOG_LENGTH, LENGTH_SPREADS = -1.0, (0.5, 1.0)
 class InputFactors(KernelTerm):
     """k → k Πᵢ (1 − aᵢ + aᵢ exp(−Δwᵢ²/2λᵢ²)), for warped inputs w."""
 
-    CONFLICTS = NOT_RADIAL
+    CONFLICTS: ClassVar = NOT_RADIAL | {Feature.CURVATURE: "the product rule has too many terms"}
     LIMITS: ClassVar = {"logit": (-20.0, 6.0), "log_lengthscale": (-4.0, 2.0)}
     unit: Tensor
 
