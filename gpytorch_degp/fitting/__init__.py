@@ -144,7 +144,9 @@ def _members(
 def _terms(argument: str, names: Iterable[str]) -> set[str]:
     given = {names} if isinstance(names, str) else set(names)
     if unknown := given - set(TERMS):
-        raise ValueError(f"{argument} has {unknown.pop()!r}; expected some of {', '.join(TERMS)}.")
+        raise ValueError(
+            f"{argument} has {unknown.pop()!r}; expected some of {', '.join(sorted(TERMS))}."
+        )
     return given
 
 

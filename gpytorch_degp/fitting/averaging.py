@@ -1,5 +1,6 @@
 """The members' fits, made ready to average: with the same noise, and trained on all the data."""
 
+import math
 from collections.abc import Sequence
 
 from ..data.trust import Trust
@@ -74,14 +75,18 @@ def _with_needed_noise(problem: Problem, fit: Fit) -> Fit:
 
 
 def _with_varying_noise(problem: Problem, leader: Fit) -> list[Fit]:
-    """Every member afresh, if noise that varies gains a nat per parameter over `leader`; or none."""
+    """Every member afresh, if noise that varies beats `leader` by the BIC; or none."""
     structure, trust = leader.structure, leader.structure.trust
     wide = problem.view(trust).likelihood.is_wide
     if structure.varying or wide or not (structure.noisy and problem.learns_noise):
         return []
     plain = plain_fit(problem, trust, noisy=True, effort=ROUGH)
     flat = problem.values_for(problem.model.likelihood, drift=0)
-    needed = screened(problem, [leader])[0].loss - EVIDENCE - 2 * problem.data.dim
+    needed = (
+        screened(problem, [leader])[0].loss
+        - EVIDENCE
+        - problem.data.dim * math.log(len(problem.data))
+    )
     starts = [fit.having(varying=True).starting_at(flat) for fit in (plain, leader)]
     # A warp of the output may only have stood in for it, so the plain kernel has its chance too.
     if all(trained(problem, [start], BRISK, to_beat=needed).loss > needed for start in starts):

@@ -5,16 +5,19 @@ from collections.abc import Sequence
 
 from ..data.trust import Trust
 from .averaging import fitted_members
+from .design import is_grid
 from .held_out import Candidate, ranked
 from .members import plain_fit
 from .problem import Parameters, Problem
 from .runs import with_suspect_runs
 from .sources import confirmed, is_negated, suspect_sources
+from .starts import noise_levels
 from .training import ROUGH
 
 # To be believed, a fault must lower the log of the held-out error by a margin, and by some nats
 # over all the points.
 MARGIN, NATS = 0.1, 4.0
+DROWNING = 0.5  # noise of this share of their size leaves derivatives almost no say
 ODD_MARGIN = 1.0  # leaving out the hardest points of any function helps the others somewhat
 
 
@@ -40,13 +43,20 @@ def _diagnosis(problem: Problem, check_sign: bool) -> Trust:
     if not (view.data.max_order and view.informative[view.data.orders == 0].any()):
         return trust
     best = pilot = _pilot(problem, trust)
-    for trust in dict.fromkeys(suspect_sources(pilot)):
+    on_grid = is_grid(problem.model.scaling.unit_points(problem.data.points))
+    for trust in dict.fromkeys(suspect_sources(pilot, may_ignore=not on_grid)):
         if check_sign if is_negated(trust) else problem.learns_noise:
             rival = _pilot(problem, trust)
             if (clear := confirmed(rival)) != rival.structure.trust:
                 rival = _pilot(problem, clear) if clear != pilot.structure.trust else pilot
             allowed = check_sign if is_negated(clear) else problem.learns_noise
             best = rival if allowed and _is_clearly_better(rival, best) else best
+    if on_grid and any(
+        level > DROWNING for order, level in noise_levels(problem, best.fit).items() if order
+    ):
+        problem.hides_wave = (
+            True  # such derivatives may be all that shows of a wave between the nodes
+        )
     return best.structure.trust
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+from scipy.special import stdtrit
 from torch import Tensor
 
 from ..data.dataset import Dataset
@@ -14,6 +15,7 @@ from ..inference.units import in_user_units
 from ..prior.noise import ROUNDING
 from ..prior.prior import Prior
 from ..prior.structure import Structure
+from ..validation import Z_95
 from .problem import Fit, Problem
 from .training_data import TrainingData
 
@@ -52,7 +54,7 @@ class Candidate:
         problem, view, trust = self.problem, self.view, self.structure.trust
         result = problem.data.values.new_full((2, len(problem.data)), torch.nan)
         likelihood, rows = view.likelihood, torch.arange(len(view.data), device=result.device)
-        if self.sampled and type(likelihood) is Likelihood and not likelihood.is_wide:
+        if self.sampled and likelihood.is_dense:
             mask = view.data.sample(SAMPLE_ROWS)
             likelihood, rows = likelihood.select(mask), view.data.selection(mask)
         found = problem.using(
@@ -93,24 +95,24 @@ class Candidate:
         errors = self.misses[0, self._own_rows & (self.problem.data.orders == 0)]
         return float(errors.square().nanmean().nan_to_num().sqrt() / self.view.size[0])
 
+    @property
+    def optimism(self) -> float:
+        """1 + (p/N)²: by how much p hyperparameters that have seen all N rows flatter the errors."""
+        return 1 + (self.fit.free / max(int(self._own_rows.sum()), 1)) ** 2
+
     @cached_property
     def variance_scale(self) -> float:
-        """max(1, z̄²) × (N + p)/N × n/(n − 2), for N rows at n points and p hyperparameters.
+        """max(1, z̄²) × (optimism × t/1.96)², where t is Student's for half as many degrees as points.
 
         z̄² is the mean squared standardised error of the values or of the derivatives, whichever is
-        larger. The other factors allow for having estimated the hyperparameters and z̄².
+        larger.
         """
         data, squares, rows = self.problem.data, self.misses[1].square(), self._own_rows
         kinds = [rows & (data.orders == 0), rows & (data.orders > 0)]
         kinds += [kind & self.problem.wanted for kind in kinds]
         means = [float(squares[kind].nanmean().nan_to_num(1, 1)) for kind in kinds]
-        n = len(self.problem.folds[self.problem.wanted].unique())
-        return (
-            max(1.0, *means)
-            * (1 + self.fit.free / max(int(rows.sum()), 1))
-            * (n + 2)
-            / max(n - 1.5, 0.5)
-        )
+        freedom = max(len(self.problem.folds[self.problem.wanted].unique()) / 2, 1)
+        return max(1.0, *means) * float(self.optimism * stdtrit(freedom, 0.975) / Z_95) ** 2
 
     @cached_property
     def _own_rows(self) -> Tensor:
@@ -120,7 +122,10 @@ class Candidate:
 
 def scores(candidates: list[Candidate]) -> list[float]:
     """The log of each one's weight over that of the heaviest."""
-    errors = [each.error() if math.isfinite(each.fit.loss) else math.inf for each in candidates]
+    errors = [
+        each.error() * each.optimism if math.isfinite(each.fit.loss) else math.inf
+        for each in candidates
+    ]
     return [0.0 if e == min(errors) else -POWER * math.log(e / min(errors)) for e in errors]
 
 

@@ -69,8 +69,8 @@ class Informed(Objective):
             return False
         limits = kernel.raw_outputscale_constraint, rbf.raw_lengthscale_constraint
         return (
-            type(self.likelihood) is Likelihood
-            and not (self.likelihood.is_wide or prior.noise.module.follows_kernel)
+            self.likelihood.is_dense
+            and not prior.noise.module.follows_kernel
             and 0 < size <= min(max(3 * len(data), SMALL), MOST_ROWS)
             and bool(((data.orders == 0) | (data.axes >= 0)).all())
             and len(self._places.unique()) == len(data)

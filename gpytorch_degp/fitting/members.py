@@ -7,6 +7,7 @@ from ..data.trust import Trust
 from ..prior.features import LEARNED_INPUT_WARP, LEARNED_OUTPUT_WARP
 from ..prior.structure import Structure
 from ..prior.terms import TERM_CONFLICTS, TERMS, Form
+from .design import has_few_levels
 from .optimisers import GLOBAL, Effort
 from .problem import Fit, Parameters, Problem
 from .slopes import bowl_of, leading_directions, main_directions
@@ -32,6 +33,7 @@ MEMBERS = [
 ]
 """Beside the plain kernel. Any other term is a member on its own."""
 
+IN_ONE_INPUT = {"additive", "product"}
 SHORTER = [-1.0, -2.0, -3.0]  # log lengthscales to try for the terms in single inputs
 
 
@@ -71,7 +73,7 @@ def member_fits(problem: Problem, plain: Fit) -> list[Fit]:
     base = stretched(problem, base, STRETCHES[0])
     listed = {name for member in MEMBERS for name in member.form.used}
     alone = [Structure(form=Form(**{name: 1})) for name in TERMS if name not in listed]
-    for member in Structure(), *MEMBERS, *alone:
+    for member in Structure(), *(() if problem.hides_wave else (*MEMBERS, *alone)):
         starts = _starts(problem, base, _allowed(problem, member, trust))
         if not starts or (structure := starts[0].structure) in seen:
             continue
@@ -103,6 +105,8 @@ def _allowed(problem: Problem, member: Structure, trust: Trust) -> Structure:
     """`member` with the required terms, and without what it may not have."""
     sizes = dict.fromkeys(problem.required, 1) | member.form.used
     sizes = {name: size for name, size in sizes.items() if may_have(problem, name, trust)}
+    if has_few_levels(problem.data.points):
+        sizes = {k: size for k, size in sizes.items() if k not in IN_ONE_INPUT - problem.required}
     if "subspace" in sizes and "metric" in sizes:  # both set the kernel's coordinates
         del sizes["subspace" if "metric" in problem.required else "metric"]
     may_warp = problem.chooses_warp and not LEARNED_INPUT_WARP.refusal(problem.features(trust))

@@ -32,7 +32,7 @@ class Effort(NamedTuple):
     """How hard a search tries. Rounding noise in the loss rules out a test of the gradient.
 
     Attributes:
-        evaluations: The most losses for `newton`. L-BFGS-B needs `SLOWER` times as many.
+        evaluations: The most losses for `newton`. L-BFGS-B gets twice as many.
         per_row: It has converged once its steps gain fewer nats than this.
     """
 
@@ -88,7 +88,7 @@ def descend(
     first, bounds = start[chosen], list(zip(lower, upper, strict=True))
     if curvature is not None:  # with any finite bounds, L-BFGS-B's first step is Newton's
         first, bounds = 0 * first, [(-1e3, 1e3)] * len(lower)
-    most = SLOWER * effort.evaluations
+    most = 2 * effort.evaluations
     options = {"maxcor": 30, "factr": 1e4, "pgtol": 1e-6, "maxiter": most}
     results = fmin_l_bfgs_b_batched(fun, first, bounds, pass_batch_indices=True, **options)[2]
     return [result.nit < most for result in results]

@@ -78,6 +78,7 @@ class Problem:
     rng: np.random.Generator
     considered: set[str]
     required: set[str]
+    hides_wave: bool = False  # whether f may wave between a grid's nodes, unseen by held-out ones
     _views: dict[Trust, TrainingData] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -1,5 +1,6 @@
 """What `fit` tells the user."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -44,11 +45,11 @@ class FitReport:
     warp: str | None
     variance_scale: float
     structure: str
-    weights: list[tuple[str, float]]
     candidates: list[tuple[str, float]]
     distrusted: list[str]
     distrusted_rows: list[int]
     distrusted_inputs: list[int]
+    weights: Sequence[tuple[str, float]] = ()
 
 
 def report_on(
@@ -74,7 +75,6 @@ def report_on(
         model.warp.chosen,
         float(model.variance_scale),
         model.described(),
-        list(zip(names, weights(members), strict=False)),
         [
             (names[0], 0.0),
             *sorted(
@@ -84,6 +84,7 @@ def report_on(
         model.distrusted(),
         sorted(rows - {-1}),
         inputs,
+        list(zip(names, weights(members), strict=False)),
     )
 
 

@@ -97,6 +97,8 @@ def with_term(problem: Problem, fit: Fit, name: str, size: int, **values: Tensor
 
 def optional_noise(problem: Problem, trust: Trust) -> list[int]:
     """The orders that may have learned noise, or not."""
+    if problem.hides_wave:
+        return []
     view = problem.view(trust)
     unstated = view.data.variances.isnan() & (view.informative | view.homogeneous_equations)
     if view.mostly_equations:  # noise on the few conditions would let f be zero

@@ -156,7 +156,11 @@ class TrainingData:
     def units_of(self, data: Dataset) -> Tensor:
         """`units` for other `data`."""
         scaling = self.model.scaling
-        return self.y_std * (data.ray_lengths(scaling.span) if scaling.scales_inputs else 1)
+        return self.y_std * (
+            data.ray_lengths(scaling.span)
+            if scaling.scales_inputs
+            else torch.ones_like(data.values)
+        )
 
 
 def _cheap_likelihood(likelihood: Likelihood, scaling: Scaling) -> Likelihood:
@@ -170,7 +174,7 @@ def _cheap_likelihood(likelihood: Likelihood, scaling: Scaling) -> Likelihood:
     if (own := likelihood.cheaper(CHEAP_ROWS)) is not None:
         return own
     if count >= len(data.points):
-        return likelihood if type(likelihood) is Likelihood else Likelihood(data)
+        return likelihood if likelihood.is_dense else Likelihood(data)
     chosen = data.point[data.sample(len(data), count // 2)].unique()
     places = scaling.unit_points(data.points)
     distances = (places - places[chosen[len(chosen) // 2]]).norm(dim=-1).index_fill(0, chosen, 0)
@@ -186,7 +190,8 @@ def _informative(data: Dataset, sizes: Tensor, wide: bool) -> Tensor:
     """
     is_value, stated = data.orders == 0, data.variances > 0
     varying = data.values.abs() > ROUNDING * sizes
-    varying[is_value] = len(data.values[is_value].unique()) > 1
+    offsets = data.values[is_value] - data.values[is_value][:1]
+    varying[is_value] = (offsets.abs() > ROUNDING * sizes[is_value]).any()
     if wide and varying.any():  # the span solver needs every row
         return torch.ones_like(varying)
     return varying | stated

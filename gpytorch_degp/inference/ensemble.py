@@ -1,7 +1,7 @@
 """The weighted ensemble: the prediction Σ wₖ(x) μₖ(x), and its exact error covariance."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 import torch
@@ -18,7 +18,7 @@ from ..solvers.products import Linear, multiplier, symmetric
 from ..solvers.solver import Factors, System
 from ..solvers.submodels import Partition, Submodels
 from .kriging import Solved
-from .likelihood import Divided, Likelihood
+from .likelihood import Divided
 from .method import Method
 from .process import Paths, Process
 from .weights import Weights
@@ -50,23 +50,19 @@ class Ensemble(Method):
 
 @dataclass(frozen=True, eq=False)
 class Grouped(Divided):
-    """That of `count` submodels; `Submodels` explains `composite`."""
+    """That of `count` submodels."""
 
     count: int
-    composite: bool = False
 
     @cached_property
     def partition(self) -> Partition:
         return Partition(self.data, self.labels, self.count, self.distributed)
 
     def solver(self, system: System) -> Submodels:
-        return Submodels(system, self.partition, self.composite)
+        return Submodels(system, self.partition)
 
     def posterior(self, prior: Prior) -> "EnsembleProcess":
         return EnsembleProcess(prior, self.solver(prior.system(self.data)))
-
-    def cheaper(self, rows: int) -> Likelihood | None:
-        return replace(self, composite=True) if len(self.data) <= rows else None
 
     def check_fittable(self, prior: Prior) -> None:
         super().check_fittable(prior)

@@ -81,6 +81,11 @@ class Likelihood:
         """Whether it is only practical with gradients that are reduced to the points' span."""
         return is_wide(self.data)
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is simply that of one matrix of all its rows."""
+        return type(self) is Likelihood and not self.is_wide
+
     def cheaper(self, rows: int) -> "Likelihood | None":
         """A stand-in that costs about as much as `rows` exact ones, if it has one of its own."""
         return self if self.is_wide else None

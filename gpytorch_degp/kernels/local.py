@@ -19,7 +19,7 @@ class Local(Covariance):
     """k = e(x) RBF(x, x′) e(x′), where e is about hⱼ in the cell of centre j, and 0 elsewhere.
 
     A cell is where x is nearer to its centre c than to any of its neighbours m. With the `normals`
-    n = (m − c)/‖m − c‖², e = Σⱼ hⱼ√(1 + ‖(x − c)/2ℓ‖²)/(1 + Σₘ exp(SHARPNESS (2(x − c)·n − 1))).
+    n = (m − c)/‖m − c‖², e = Σⱼ hⱼ√(1 + ‖(x − c)/ℓ‖²)/(1 + Σₘ exp(SHARPNESS (2(x − c)·n − 1))).
     It grows, as the odd slope might go on.
     """
 
@@ -39,7 +39,7 @@ class Local(Covariance):
         """`(..., d)` → `(..., 1)`."""
         offsets = X[..., None, :] - self.centres
         beyond = torch.einsum("...jd,jmd->...jm", offsets, self.normals)
-        growth = (1 + (offsets / (2 * self.lengths)).square().sum(-1)).sqrt()
+        growth = (1 + (offsets / self.lengths).square().sum(-1)).sqrt()
         walls = (SHARPNESS * (2 * beyond - 1)).clamp_max(100).exp()
         return (self.heights * growth / (1 + walls.sum(-1))).sum(-1, keepdim=True)
 

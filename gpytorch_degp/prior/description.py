@@ -73,7 +73,7 @@ def distrust(trust: Trust, train_X: Tensor, columns: Names) -> list[str]:
             for source, factor in trust.rescaled
         ),
         *(
-            f"The {placed(o)} left out: the run's other results agree with the rest, and so contradict it."
+            f"The {placed(o)} left out, being far from what the rest predicts."
             for o in trust.outliers[:MAX_OUTLIERS]
         ),
         *([f"So are {unlisted} more results."] if unlisted > 0 else []),

@@ -16,7 +16,10 @@ class ShortScale(KernelTerm):
 
     LIMITS: ClassVar = {
         "log_slope": (-15.0, 15.0),
-        "log_ratio": (math.log(1e-4), math.log(0.7)),  # a longer one is the long scale again
+        "log_ratio": (
+            math.log(0.03),
+            math.log(0.7),
+        ),  # from noise in all but name to the long scale
     }
 
     def __init__(self, unit: Tensor) -> None:
