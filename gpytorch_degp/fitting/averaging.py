@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from ..data.trust import Trust
 from .held_out import Candidate, ranked
-from .members import member_fits, plain_fit
+from .members import member_fits, pilot, plain_fit
 from .problem import Fit, Parameters, Problem
 from .starts import optional_noise
-from .training import BRISK, ROUGH, THOROUGH, screened, trained, uses_cheap_likelihood
+from .training import BRISK, THOROUGH, screened, trained, uses_cheap_likelihood
 from .training_data import CHEAP_ROWS
 
 EVIDENCE = 2.5  # nats that noise must gain at an order, or else the data is taken as exact
@@ -20,11 +20,12 @@ def fitted_members(
     problem: Problem, trust: Trust, hints: Sequence[Parameters] = ()
 ) -> list[Candidate]:
     """Each member, trained on a stand-in if the data is large."""
-    plain = plain_fit(problem, trust, noisy=True, hints=hints)
+    may_be_noisy = bool(optional_noise(problem, trust))
+    plain = plain_fit(problem, trust, may_be_noisy, hints)
     problem.progress.best = lambda: plain
     fits = member_fits(problem, plain)
-    if plain in fits and optional_noise(problem, trust):  # far from where the noisy one settles
-        fits.insert(0, plain_fit(problem, trust, noisy=False, hints=hints))
+    if plain in fits and may_be_noisy:  # it may lie far from where the noisy one settles
+        fits.insert(0, plain_fit(problem, trust, False, hints))
     return [Candidate(problem, fit, sampled=True) for fit in fits]
 
 
@@ -52,7 +53,8 @@ def _on_all_data(candidate: Candidate, alone: bool) -> Fit:
     problem, fit = candidate.problem, candidate.fit
     if not (alone or uses_cheap_likelihood(problem, fit)):
         return fit
-    effort = THOROUGH if len(candidate.view.data) <= CHEAP_ROWS else BRISK
+    is_plain = not (fit.structure.form.used or fit.structure.output_warp)
+    effort = THOROUGH if is_plain and len(candidate.view.data) <= CHEAP_ROWS else BRISK
     return trained(
         problem, [fit], effort, cheap=False, nugget_noise=NEGLIGIBLE * candidate.value_error
     )
@@ -80,7 +82,7 @@ def _with_varying_noise(problem: Problem, leader: Fit) -> list[Fit]:
     wide = problem.view(trust).likelihood.is_wide
     if structure.varying or wide or not (structure.noisy and problem.learns_noise):
         return []
-    plain = plain_fit(problem, trust, noisy=True, effort=ROUGH)
+    plain = pilot(problem, trust)
     flat = problem.values_for(problem.model.likelihood, drift=0)
     needed = (
         screened(problem, [leader])[0].loss

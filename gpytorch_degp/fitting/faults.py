@@ -7,16 +7,16 @@ from ..data.trust import Trust
 from .averaging import fitted_members
 from .design import is_grid
 from .held_out import Candidate, ranked
-from .members import plain_fit
+from .members import pilot
 from .problem import Parameters, Problem
 from .runs import with_suspect_runs
 from .sources import confirmed, is_negated, suspect_sources
 from .starts import noise_levels
-from .training import ROUGH
 
 # To be believed, a fault must lower the log of the held-out error by a margin, and by some nats
 # over all the points.
 MARGIN, NATS = 0.1, 4.0
+HARMLESS = 1e-4  # of the data's size; a fault that costs less is not worth an accusation
 DROWNING = 0.5  # noise of this share of their size leaves derivatives almost no say
 ODD_MARGIN = 1.0  # leaving out the hardest points of any function helps the others somewhat
 
@@ -42,13 +42,13 @@ def _diagnosis(problem: Problem, check_sign: bool) -> Trust:
     trust = with_suspect_runs(problem, Trust()) if doubts_runs else Trust()
     if not (view.data.max_order and view.informative[view.data.orders == 0].any()):
         return trust
-    best = pilot = _pilot(problem, trust)
+    best = first = _judged(problem, trust)
     on_grid = is_grid(problem.model.scaling.unit_points(problem.data.points))
-    for trust in dict.fromkeys(suspect_sources(pilot, may_ignore=not on_grid)):
+    for trust in dict.fromkeys(suspect_sources(first, may_ignore=not on_grid)):
         if check_sign if is_negated(trust) else problem.learns_noise:
-            rival = _pilot(problem, trust)
+            rival = _judged(problem, trust)
             if (clear := confirmed(rival)) != rival.structure.trust:
-                rival = _pilot(problem, clear) if clear != pilot.structure.trust else pilot
+                rival = _judged(problem, clear) if clear != first.structure.trust else first
             allowed = check_sign if is_negated(clear) else problem.learns_noise
             best = rival if allowed and _is_clearly_better(rival, best) else best
     if on_grid and any(
@@ -68,9 +68,11 @@ def _is_clearly_better(doubting: Candidate, trusting: Candidate) -> bool:
     rows &= trusts[0].factors(data) == trusts[1].factors(data)
     points = len(problem.folds[rows].unique())
     margin = ODD_MARGIN if len(trusts[0].odd) > len(trusts[1].odd) else MARGIN
-    errors = [each.error(rows, typical=True) for each in (doubting, trusting)]
+    errors = [
+        each.typical_error(rows, HARMLESS * doubting.view.size) for each in (doubting, trusting)
+    ]
     return points > 2 and errors[0] < math.exp(-margin - NATS / points) * errors[1]
 
 
-def _pilot(problem: Problem, trust: Trust) -> Candidate:
-    return Candidate(problem, plain_fit(problem, trust, noisy=True, effort=ROUGH))
+def _judged(problem: Problem, trust: Trust) -> Candidate:
+    return Candidate(problem, pilot(problem, trust))

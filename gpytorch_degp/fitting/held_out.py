@@ -1,8 +1,10 @@
 """How a fit does on points that it has not seen, which gives its weight and its calibration."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 
 import torch
 from scipy.special import stdtrit
@@ -72,22 +74,32 @@ class Candidate:
         result[0] /= problem.lengths
         return result
 
-    def error(self, rows: Tensor | None = None, typical: bool = False) -> float:
-        """The geometric mean of the values' mean error and of the derivatives', over given `rows`.
+    @cached_property
+    def error(self) -> float:
+        """The geometric mean of the values' mean error and of the derivatives', at its own rows."""
+        kinds = self._by_point(self._own_rows, ROUNDING * self.view.size)
+        logs = [float((sizes @ shares).log()) for sizes, shares in kinds]
+        return math.exp(fmean(logs)) if logs and math.isfinite(self.fit.loss) else math.inf
 
-        By default, those are the rows that it was fitted to. If `typical`, the means over the points
-        are geometric too, so that a few large errors have little say.
+    def typical_error(self, rows: Tensor, least: Tensor) -> float:
+        """The same with geometric means over the points too, in which a few have little say.
+
+        Args:
+            least: For each order, the error below which all are as good.
         """
-        data, rows = self.problem.data, self._own_rows if rows is None else rows
-        errors, logs = self.misses[0].hypot(ROUNDING * self.view.size[data.orders]), []
+        logs = [float(sizes.log() @ shares) for sizes, shares in self._by_point(rows, least)]
+        return math.exp(fmean(logs)) if logs else math.inf
+
+    def _by_point(self, rows: Tensor, least: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """For the values and for the derivatives: each point's error, and its share of a mean."""
+        data = self.problem.data
+        errors = self.misses[0].hypot(least[data.orders])
         for kind in data.orders == 0, data.orders > 0:
             if (used := rows & kind & errors.isfinite()).any():
                 points, index = data.point[used].unique(return_inverse=True)
-                sizes = errors.new_zeros(len(points)).index_add(0, index, errors[used] ** 2).sqrt()
+                squares = errors.new_zeros(len(points)).index_add(0, index, errors[used] ** 2)
                 shares = self.problem.importance[points]
-                shares = shares / shares.sum()
-                logs.append(float(sizes.log() @ shares if typical else (sizes @ shares).log()))
-        return math.exp(sum(logs) / len(logs)) if logs else math.inf
+                yield squares.sqrt(), shares / shares.sum()
 
     @property
     def value_error(self) -> float:
@@ -122,10 +134,7 @@ class Candidate:
 
 def scores(candidates: list[Candidate]) -> list[float]:
     """The log of each one's weight over that of the heaviest."""
-    errors = [
-        each.error() * each.optimism if math.isfinite(each.fit.loss) else math.inf
-        for each in candidates
-    ]
+    errors = [each.error * each.optimism for each in candidates]
     return [0.0 if e == min(errors) else -POWER * math.log(e / min(errors)) for e in errors]
 
 

@@ -6,7 +6,7 @@ projected out (Gilmour, Thompson and Cullis 1995).
 
 import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ from .pairs import Changes, Pairs
 MOST_ROWS = 3500  # past this, the tables of pairs take too much memory
 SMALL = 700  # rows; so few cost no more than the overhead, even if most are missing
 MISSING = 1e40  # the variance of a row that the table has, and the data lacks
+PRIOR_STEPS = 6  # for which one Hessian of the priors will do, as most are normal
 STEP = 1e-4  # for central differences of what is cheap and smooth
 WRITTEN_OUT = {"tail", "metric", "product", "additive", "rough", "subspace", "bowl"}
 
@@ -61,6 +62,8 @@ class Informed(Objective):
     """For an RBF or the default kernel, on values and first partials, as one dense table."""
 
     _state: _Factored
+    _steps = 0
+    _lowest: tuple[float, Derive, bytes] | None = None
 
     def applies(self) -> bool:
         data, prior = self.likelihood.data, self.prior
@@ -85,6 +88,12 @@ class Informed(Objective):
 
     def at(self, theta: NDArray, member: int) -> tuple[float, Derive]:
         """The loss of one of the starts at `theta`, which is infinite if K breaks down."""
+        if (
+            self._lowest
+            and self._lowest[2] == theta.tobytes()
+            and self.best[member].loss == self._lowest[0]
+        ):
+            return self._lowest[:2]  # a search starts from the best of those that were screened
         self.problem.progress.count(1)
         point = self.likelihood.data.values.new_tensor(theta).requires_grad_()
         try:
@@ -94,7 +103,10 @@ class Informed(Objective):
             return math.inf, lambda: (0 * theta, np.eye(len(theta)))
         value = float(loss.detach().nan_to_num(math.inf, math.inf, math.inf))
         self.keep(member, value, theta, solved)
-        return value, partial(self._derived, point, loss, solved, self._state)
+        derive = cache(partial(self._derived, point, loss, solved, self._state))
+        if self._lowest is None or value < self._lowest[0]:
+            self._lowest = value, derive, theta.tobytes()
+        return value, derive
 
     def first_losses(self) -> NDArray:
         return np.array([self.at(theta, i)[0] for i, theta in enumerate(self.theta)])
@@ -147,7 +159,9 @@ class Informed(Objective):
         solved_for = torch.cat([white[1:], residual[None]]) if self.solves_scale else white[1:]
         basis = torch.linalg.qr(solved_for.mT).Q
         Z = Z - Z @ basis @ basis.mT
-        hessian = Z @ Z.mT / (2 * variance) + self._prior_hessian(point.detach())
+        if self._steps % PRIOR_STEPS == 0:
+            self._of_prior = self._prior_hessian(point.detach())
+        hessian, self._steps = Z @ Z.mT / (2 * variance) + self._of_prior, self._steps + 1
         return gradient.cpu().numpy(), hessian.cpu().numpy()
 
     @cached_property

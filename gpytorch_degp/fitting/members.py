@@ -8,7 +8,7 @@ from ..prior.features import LEARNED_INPUT_WARP, LEARNED_OUTPUT_WARP
 from ..prior.structure import Structure
 from ..prior.terms import TERM_CONFLICTS, TERMS, Form
 from .design import has_few_levels
-from .optimisers import GLOBAL, Effort
+from .optimisers import GLOBAL
 from .problem import Fit, Parameters, Problem
 from .slopes import bowl_of, leading_directions, main_directions
 from .starts import (
@@ -23,47 +23,51 @@ from .starts import (
     with_output_warp,
     with_term,
 )
-from .training import evolved, trained, with_levels_related
+from .training import ROUGH, evolved, trained, with_levels_related
 
 MEMBERS = [
-    Structure(form=Form(product=1, additive=1)),
     Structure(warp=True, output_warp=True, form=Form(tail=1, metric=2, product=1)),
     Structure(warp=True, output_warp=True, form=Form(additive=1, rough=1)),
+    Structure(form=Form(product=1, additive=1)),
     Structure(output_warp=True, form=Form(subspace=1)),
 ]
 """Beside the plain kernel. Any other term is a member on its own."""
 
-IN_ONE_INPUT = {"additive", "product"}
+FINER = {"additive", "product", "rough"}  # terms for detail, which a few levels cannot show
 SHORTER = [-1.0, -2.0, -3.0]  # log lengthscales to try for the terms in single inputs
 
 
-def plain_fit(
-    problem: Problem,
-    trust: Trust,
-    noisy: bool,
-    effort: Effort | None = None,
-    hints: Sequence[Parameters] = (),
-) -> Fit:
-    """The model with no optional feature but, if it is `noisy`, noise wherever that may be.
-
-    With an `effort`, this is only a quick look. `hints` may be better starts than any guess.
-    """
-    given = simplest(problem, trust)
-    guess = typical(problem, given)
-    starts = [stretched(problem, guess, factor) for factor in STRETCHES]
-    searches = 1 if effort else problem.starts
-    if not effort:
-        starts += [given, *map(given.starting_at, hints)]
-    for _ in range(searches - 2):
-        starts.append(stretched(problem, guess, problem.rng.lognormal(-1)))
-    if noisy:
+def pilot(problem: Problem, trust: Trust) -> Fit:
+    """A quick fit of the plain kernel, with noise wherever that may be."""
+    if trust not in problem.pilots:
+        starts = _plain_starts(problem, trust)
         # Noise on the values and on the derivatives are rival explanations, with a ridge between.
         loud = [with_any_noise(problem, starts[1], *pair) for pair in [(LOUD, QUIET), (QUIET, 1)]]
-        starts = [*(with_any_noise(problem, start, QUIET, QUIET) for start in starts), *loud]
-    if problem.method == GLOBAL and not effort:
+        quiet = [with_any_noise(problem, start, QUIET, QUIET) for start in starts]
+        problem.pilots[trust] = trained(problem, quiet + loud, ROUGH)
+    return problem.pilots[trust]
+
+
+def plain_fit(problem: Problem, trust: Trust, noisy: bool, hints: Sequence[Parameters]) -> Fit:
+    """The plain kernel, with or without optional noise. `hints` may be better than any guess."""
+    given, guesses = simplest(problem, trust), _plain_starts(problem, trust)
+    starts = [given, *map(given.starting_at, hints)]
+    starts += [
+        stretched(problem, guesses[0], problem.rng.lognormal(-1)) for _ in range(problem.starts - 1)
+    ]
+    if noisy:
+        first = pilot(problem, trust).having(trust=trust)
+        starts = [first, *(with_any_noise(problem, start, QUIET, QUIET) for start in starts)]
+    else:
+        starts += guesses
+    if problem.method == GLOBAL:
         starts += evolved(problem, starts)
-    fit = trained(problem, starts, effort, searches=searches)
-    return fit if effort else with_levels_related(problem, fit)
+    return with_levels_related(problem, trained(problem, starts, searches=problem.starts))
+
+
+def _plain_starts(problem: Problem, trust: Trust) -> list[Fit]:
+    guess = typical(problem, simplest(problem, trust))
+    return [stretched(problem, guess, factor) for factor in STRETCHES]
 
 
 def member_fits(problem: Problem, plain: Fit) -> list[Fit]:
@@ -106,7 +110,7 @@ def _allowed(problem: Problem, member: Structure, trust: Trust) -> Structure:
     sizes = dict.fromkeys(problem.required, 1) | member.form.used
     sizes = {name: size for name, size in sizes.items() if may_have(problem, name, trust)}
     if has_few_levels(problem.data.points):
-        sizes = {k: size for k, size in sizes.items() if k not in IN_ONE_INPUT - problem.required}
+        sizes = {k: size for k, size in sizes.items() if k not in FINER - problem.required}
     if "subspace" in sizes and "metric" in sizes:  # both set the kernel's coordinates
         del sizes["subspace" if "metric" in problem.required else "metric"]
     may_warp = problem.chooses_warp and not LEARNED_INPUT_WARP.refusal(problem.features(trust))

@@ -11,10 +11,9 @@ from ..data.trust import GAP, MAX_SHARE, WORST, Outlier, Trust
 from ..operators import SUMS
 from ..prior.prior import Prior
 from .held_out import Candidate
-from .members import plain_fit
+from .members import pilot
 from .problem import Problem
 from .starts import simplest, typical
-from .training import ROUGH
 from .verdicts import judged, results_at
 
 TRIMMED = 0.35  # of the points; somewhat more than may be wrong
@@ -90,7 +89,7 @@ def _without(problem: Problem, trust: Trust, points: Tensor) -> Candidate:
     )
     outliers = tuple(Outlier.of(data, rows) for rows in results)
     fewer = replace(trust, outliers=(*trust.outliers, *outliers))
-    return Candidate(problem, plain_fit(problem, fewer, noisy=True, effort=ROUGH))
+    return Candidate(problem, pilot(problem, fewer))
 
 
 def _distances(problem: Problem, standard: Tensor) -> Tensor:

@@ -12,33 +12,34 @@ from ..data.preparation import Preparation
 from ..data.trust import WORST, Source, Trust
 from ..operators import SUMS
 from .held_out import Candidate
-from .members import plain_fit
-from .training import ROUGH
+from .members import pilot
 
 CHANCE = 1e-3  # that any part of sound data is suspected
 NEGLIGIBLE = 0.01  # a factor this close to 1 is the error of its own estimate
+PREDICTED = 0.5
 DENIED = 0.2  # of their size; derivatives that are less far off are only inexact
 
 
-def suspect_sources(pilot: Candidate, may_ignore: bool) -> Iterator[Trust]:
+def suspect_sources(first: Candidate, may_ignore: bool) -> Iterator[Trust]:
     """Each way to distrust a source, that the values or the other inputs' slopes point to."""
-    problem, trust, view = pilot.problem, pilot.structure.trust, pilot.view
+    problem, trust, view = first.problem, first.structure.trust, first.view
     orders = [Source(order) for order in problem.data.orders.unique().tolist() if order]
-    fit = plain_fit(problem, replace(trust, ignored=tuple(orders)), noisy=True, effort=ROUGH)
+    fit = pilot(problem, replace(trust, ignored=tuple(orders)))
     alone, data, inputs = Candidate(problem, fit), view.data, _inputs(view.data)
     inputs = [] if view.likelihood.is_wide else inputs  # the span solver needs them all
     given, errors = (view.modelled.values / problem.lengths[view.rows]), alone.misses[0, view.rows]
     yield from _rescaling(trust, data, given, errors, [s for s in orders if s.order < SUMS])
     if len(inputs) > 1:
         yield from _rescaling(trust, data, given, errors, inputs)
-        held_out = problem.held_out(pilot.fit, data.axes)
+        held_out = problem.held_out(first.fit, data.axes)
         weights = held_out.variances.rsqrt()
         yield from _rescaling(trust, data, weights * data.values, weights * held_out.errors, inputs)
     if not may_ignore:
         return
     if 0 < len(denied := [s for s in inputs if _is_denied(alone, s)]) < len(inputs):
         yield _ignoring(trust, denied)
-    if denied := [source for source in orders if _is_denied(alone, source)]:
+    # Derivatives that not even each other predict may be ripples, and noise already allows for those.
+    if denied := [s for s in orders if _is_denied(alone, s) and _share(first, s) < PREDICTED]:
         yield _ignoring(trust, denied)
 
 

@@ -12,6 +12,7 @@ from ..kernels.lengthscales import lengthscales_in
 from ..kernels.warps import AsinhWarp
 from ..operators import SUMS
 from ..prior.hyperpriors import typical_lengthscale
+from ..prior.noise import ROUNDING
 from ..prior.terms import Form
 from .problem import Fit, Parameters, Problem
 from .slopes import steepness_of
@@ -59,17 +60,17 @@ def with_input_warp(problem: Problem, fit: Fit) -> Fit:
     warp, start = problem.model.warp.map, fit.having(warp=True)
     if not isinstance(warp, AsinhWarp) or not all(p.requires_grad for p in warp.parameters()):
         return start
-    evening = _evening(problem)
-    logs = evening.abs().log().clamp_min(warp.NEARLY_LINEAR)
-    return start.starting_at(problem.values_for(warp, log_strength=logs, tilt=evening.sign()))
+    points = problem.model.scaling.unit_points(problem.data.points)
+    return start.starting_at(problem.values_for(warp, **_evening(points)))
 
 
 def with_output_warp(problem: Problem, fit: Fit) -> Fit:
-    """Nearly linear, over the range of the values."""
+    """The same for the values."""
     data, warp = problem.view(fit.structure.trust).data, problem.model.output_warp
-    lower, upper = data.values[data.orders == 0, None].aminmax(dim=0)
-    values = {"lower": lower, "width": upper - lower, "log_strength": warp.NEARLY_LINEAR, "tilt": 0}
-    return fit.having(output_warp=True).starting_at(problem.values_for(warp, **values))
+    values = data.values[data.orders == 0, None]
+    lower, width = values.amin(0), values.amax(0) - values.amin(0)
+    start = problem.values_for(warp, lower=lower, width=width, **_evening((values - lower) / width))
+    return fit.having(output_warp=True).starting_at(start)
 
 
 def with_any_noise(problem: Problem, fit: Fit, on_values: float, on_others: float) -> Fit:
@@ -139,15 +140,18 @@ def _constrained(
     return {problem.name(getattr(module, name)): limits.inverse_transform(inside)}
 
 
-def _evening(problem: Problem) -> Tensor:
-    """The strength of the logarithm that evens out each input, signed as its tilt; or 0."""
-    u = problem.model.scaling.unit_points(problem.data.points)
+def _evening(u: Tensor) -> dict[str, Tensor]:
+    """The parameters of an `AsinhWarp` that evens out points `u` in the unit cube, if they crowd."""
     from_end = torch.stack([u, 1 - u])[:, None].clamp(0, 1)
     strengths = torch.arange(1.0, 25.0, device=u.device, dtype=u.dtype)
     growth = strengths.expm1()[:, None, None]
     slopes = growth / (1 + growth * from_end) / strengths[:, None, None]
-    # The extreme point lies at the end by construction, so its slope is no evidence.
-    evenness = slopes.log().sum(-2) - slopes.log().amax(-2)
+    # The extreme points lie at the end by construction, so their slopes are no evidence.
+    evenness = slopes.log().where(from_end > ROUNDING**2, 0).sum(-2)
     gain, best = evenness.flatten(0, 1).max(0)
     uneven = (gain > UNEVEN) & (u.amax(0) > u.amin(0))
-    return torch.cat([strengths, -strengths])[best] * uneven
+    signed = torch.cat([strengths, -strengths])[best] * uneven
+    return {
+        "log_strength": signed.abs().log().clamp_min(AsinhWarp.NEARLY_LINEAR),
+        "tilt": signed.sign(),
+    }

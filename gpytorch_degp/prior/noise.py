@@ -1,7 +1,6 @@
 """Noise on the rows: as stated, or else one learned level for each order and for sums."""
 
 import math
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +17,7 @@ from ..operators.sums import Sums
 from ..solvers.solver import System
 from .scaling import Float64, Scaling, value_moments
 
-EVEN_SHARE = float(
-    os.environ.get("EV", 0.1)
-)  # of the slopes' noise is the same in each input; the rest follows their size
+EVEN_SHARE = 0.3  # of the slopes' noise is the same in each input; the rest follows their size
 DRIFT_SPREAD = 1.5
 ROUNDING = 1e-6  # relative; numbers that differ by less are the same result
 

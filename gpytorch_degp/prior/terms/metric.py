@@ -12,6 +12,8 @@ from ...operators.rows import Rows, side_by_side
 from .subspace import MAX_RANK
 from .term import NOT_RADIAL, KernelTerm, MainKernel, Naming
 
+SPREAD = 0.3  # of a direction's length, in inverse ranges; with a wider prior, V overfits
+
 
 class Metric(KernelTerm):
     """z = (w/ℓ, wᵀV), for warped inputs w. All the entries of V, `(d, size)`, are learned."""
@@ -32,7 +34,7 @@ class Metric(KernelTerm):
         return main._replace(coordinates=partial(self._coordinates, main.rbf, main.warp, size))
 
     def penalties(self) -> list[Tensor]:
-        return [self.entries.square().sum(-1) * len(self.unit) / 2]
+        return [(self.entries / SPREAD).square().sum(-1) * len(self.unit) / 2]
 
     def in_use(self, name: str, size: int) -> int:
         return size * len(self.unit)
