@@ -21,12 +21,14 @@ class LeaveOneOut:
         observed: The values, `(n,)`.
         mean: Their predictions, `(n,)`.
         variance: The predictions' variances, noise included, `(n,)`.
+        set_aside: How many values `fit` left out, which have no prediction here.
     """
 
     X: Tensor
     observed: Tensor
     mean: Tensor
     variance: Tensor
+    set_aside: int = 0
 
     @property
     def errors(self) -> Tensor:
@@ -43,9 +45,9 @@ class LeaveOneOut:
         return float((self.errors.abs() <= Z_95 * self.variance.sqrt()).double().mean())
 
     def __repr__(self) -> str:
-        return (
-            f"LeaveOneOut({len(self.X)} points, RMSE {self.rmse:.3g}, {self.coverage:.0%} covered)"
-        )
+        others = f", {self.set_aside} set aside" if self.set_aside else ""
+        results = f"RMSE {self.rmse:.3g}, {self.coverage:.0%} covered{others}"
+        return f"LeaveOneOut({len(self.X)} points, {results})"
 
 
 @for_each_output
@@ -54,7 +56,7 @@ def leave_one_out(model: DerivativeModel) -> LeaveOneOut:
     """Predict each point's value without any of that point's rows, keeping the hyperparameters.
 
     For a point's rows b and Z = K⁻¹, the errors are Z_bb⁻¹(Zy)_b, with covariance Z_bb⁻¹. Near
-    repeats of a point are left out with it, and values that `fit` set aside are not predicted.
+    repeats of a point are left out with it, and values that `fit` set aside are only counted.
     `MultiSubmodel` predicts each point by its own submodel, and `solver="vecchia"` by its
     neighbours. `solver="iterative"` validates the subset that gives its hyperparameters. Bounds
     play no part. A `MultiOutputGP` gets a list.
@@ -69,4 +71,5 @@ def leave_one_out(model: DerivativeModel) -> LeaveOneOut:
     given = torch.column_stack([X, observed.log() if model.scaling.logarithmic else observed])
     index = find_rows(given, torch.column_stack([points, values]))
     kept, index = index >= 0, index[index >= 0]
-    return LeaveOneOut(X[kept], observed[kept], mean[index], variance[index])
+    set_aside = sum(outlier.order == 0 for outlier in model.record.trust.outliers)
+    return LeaveOneOut(X[kept], observed[kept], mean[index], variance[index], set_aside)

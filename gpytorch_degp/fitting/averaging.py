@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from ..data.trust import Trust
 from .held_out import Candidate, ranked
 from .members import member_fits, pilot, plain_fit
+from .optimisers import Effort
 from .problem import Fit, Parameters, Problem
-from .starts import optional_noise
-from .training import BRISK, THOROUGH, screened, trained, uses_cheap_likelihood
+from .starts import noise_levels, optional_noise
+from .training import BRISK, LARGE, THOROUGH, screened, trained, uses_cheap_likelihood
 from .training_data import CHEAP_ROWS
 
 EVIDENCE = 2.5  # nats that noise must gain at an order, or else the data is taken as exact
 AVERAGED_ROWS = 3000  # in all the members together; past this, there is only one
+REAL = 0.5
 NEGLIGIBLE = 0.1  # of the held-out error; so much may the nugget add to it
 
 
@@ -35,7 +37,9 @@ def finished(problem: Problem, tried: list[Candidate]) -> list[Candidate]:
     kept = kept[: max(AVERAGED_ROWS // rows, 1) if problem.model.method.AVERAGES else 1]
     problem.progress.best = lambda: kept[0].fit
     leader = _with_needed_noise(problem, _on_all_data(kept[0], alone=len(kept) == 1))
-    if varying := _with_varying_noise(problem, leader):
+    # Noise that is far below the held-out errors is only slack for the kernel.
+    is_real = any(x > REAL * kept[0].spread(o) for o, x in noise_levels(problem, leader).items())
+    if is_real and (varying := _with_varying_noise(problem, leader)):
         return finished(problem, [Candidate(problem, fit, sampled=True) for fit in varying])
     found, noisy = {leader.structure: leader}, leader.structure.noisy
     for each in kept[1:]:
@@ -54,24 +58,28 @@ def _on_all_data(candidate: Candidate, alone: bool) -> Fit:
     if not (alone or uses_cheap_likelihood(problem, fit)):
         return fit
     is_plain = not (fit.structure.form.used or fit.structure.output_warp)
-    effort = THOROUGH if is_plain and len(candidate.view.data) <= CHEAP_ROWS else BRISK
+    effort = THOROUGH if is_plain else BRISK
+    effort = effort if len(candidate.view.data) <= CHEAP_ROWS else LARGE
     return trained(
-        problem, [fit], effort, cheap=False, nugget_noise=NEGLIGIBLE * candidate.value_error
+        problem, [fit], effort, cheap=False, nugget_noise=NEGLIGIBLE * candidate.spread(0)
     )
 
 
 def _retrained(problem: Problem, start: Fit) -> Fit:
-    return trained(problem, [start], BRISK, cheap=False)
+    return trained(
+        problem, [start], BRISK if len(problem.data) <= CHEAP_ROWS else LARGE, cheap=False
+    )
 
 
 def _with_needed_noise(problem: Problem, fit: Fit) -> Fit:
     """`fit` without noise at each order where a likelihood-ratio test does not call for it."""
     optional = [o for o in optional_noise(problem, fit.structure.trust) if o in fit.structure.noisy]
+    effort = BRISK if len(problem.data) <= CHEAP_ROWS else Effort(0, 0)
     for orders in [optional, *([o] for o in optional if len(optional) > 1)] if optional else []:
         if left := set(orders) & set(fit.structure.noisy):
             start = fit.having(noisy=tuple(o for o in fit.structure.noisy if o not in left))
             allowed = fit.loss + EVIDENCE * len(left)
-            quieter = trained(problem, [start], BRISK, cheap=False, to_beat=allowed)
+            quieter = trained(problem, [start], effort, cheap=False, to_beat=allowed)
             fit = quieter if quieter.loss < allowed else fit
     return fit
 
@@ -80,7 +88,7 @@ def _with_varying_noise(problem: Problem, leader: Fit) -> list[Fit]:
     """Every member afresh, if noise that varies beats `leader` by the BIC; or none."""
     structure, trust = leader.structure, leader.structure.trust
     wide = problem.view(trust).likelihood.is_wide
-    if structure.varying or wide or not (structure.noisy and problem.learns_noise):
+    if structure.varying or wide or not problem.learns_noise:
         return []
     plain = pilot(problem, trust)
     flat = problem.values_for(problem.model.likelihood, drift=0)

@@ -75,4 +75,4 @@ def _is_clearly_better(doubting: Candidate, trusting: Candidate) -> bool:
 
 
 def _judged(problem: Problem, trust: Trust) -> Candidate:
-    return Candidate(problem, pilot(problem, trust))
+    return Candidate(problem, pilot(problem, trust), sampled=True)

@@ -23,7 +23,7 @@ from .training_data import TrainingData
 
 POWER = 3  # a member's weight is its held-out error to minus this
 LEAST_WEIGHT = 0.1  # of the heaviest's; a lighter member is not worth its time in each prediction
-SAMPLE_ROWS = 2500  # enough to rank the members
+SAMPLE_ROWS = 1400  # enough to rank the members
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +56,10 @@ class Candidate:
         problem, view, trust = self.problem, self.view, self.structure.trust
         result = problem.data.values.new_full((2, len(problem.data)), torch.nan)
         likelihood, rows = view.likelihood, torch.arange(len(view.data), device=result.device)
-        if self.sampled and likelihood.is_dense:
-            mask = view.data.sample(SAMPLE_ROWS)
-            likelihood, rows = likelihood.select(mask), view.data.selection(mask)
+        cheap = view.training(self.structure, cheap=True)
+        if self.sampled and (cheap.is_dense or likelihood.is_dense):
+            mask = view.data.sample(max(SAMPLE_ROWS, 2 * len(cheap.data)))
+            likelihood, rows = Likelihood(view.data).select(mask), view.data.selection(mask)
         found = problem.using(
             self.fit, lambda prior: _held_out(prior, likelihood, view.folds[rows])
         )
@@ -101,11 +102,10 @@ class Candidate:
                 shares = self.problem.importance[points]
                 yield squares.sqrt(), shares / shares.sum()
 
-    @property
-    def value_error(self) -> float:
-        """The values' root mean square error over their spread; 0 without any."""
-        errors = self.misses[0, self._own_rows & (self.problem.data.orders == 0)]
-        return float(errors.square().nanmean().nan_to_num().sqrt() / self.view.size[0])
+    def spread(self, order: int) -> float:
+        """The root mean square error at an order, over that order's size; 0 without any rows."""
+        errors = self.misses[0, self._own_rows & (self.problem.data.orders == order)]
+        return float(errors.square().nanmean().nan_to_num().sqrt() / self.view.size[order])
 
     @property
     def optimism(self) -> float:

@@ -14,6 +14,7 @@ from .held_out import Candidate
 from .members import pilot
 from .problem import Problem
 from .starts import simplest, typical
+from .training_data import CHEAP_ROWS
 from .verdicts import judged, results_at
 
 TRIMMED = 0.35  # of the points; somewhat more than may be wrong
@@ -69,7 +70,7 @@ def _least_smooth(problem: Problem, trust: Trust, count: int) -> Tensor:
         found = solver.held_out(torch.cat([(data.values - mean)[None], basis]), view.folds)
         return found.errors / (found.variances - muted).abs().sqrt()
 
-    for level in LEVELS:
+    for level in LEVELS if len(data) <= CHEAP_ROWS else LEVELS[:2]:  # many points hide less
         found = problem.using(guess, partial(standardised, level=level))
         rows = torch.zeros_like(problem.data.values).index_copy(0, view.rows, found)
         left_out = _worst(_distances(problem, rows), count)

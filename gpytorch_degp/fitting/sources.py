@@ -31,9 +31,7 @@ def suspect_sources(first: Candidate, may_ignore: bool) -> Iterator[Trust]:
     yield from _rescaling(trust, data, given, errors, [s for s in orders if s.order < SUMS])
     if len(inputs) > 1:
         yield from _rescaling(trust, data, given, errors, inputs)
-        held_out = problem.held_out(first.fit, data.axes)
-        weights = held_out.variances.rsqrt()
-        yield from _rescaling(trust, data, weights * data.values, weights * held_out.errors, inputs)
+        yield from _against_other_inputs(first)
     if not may_ignore:
         return
     if 0 < len(denied := [s for s in inputs if _is_denied(alone, s)]) < len(inputs):
@@ -41,6 +39,15 @@ def suspect_sources(first: Candidate, may_ignore: bool) -> Iterator[Trust]:
     # Derivatives that not even each other predict may be ripples, and noise already allows for those.
     if denied := [s for s in orders if _is_denied(alone, s) and _share(first, s) < PREDICTED]:
         yield _ignoring(trust, denied)
+
+
+def _against_other_inputs(first: Candidate) -> Iterator[Trust]:
+    """Factors for the inputs whose slopes are a multiple of what all the other rows predict."""
+    likelihood = first.view.training(first.structure, cheap=True)
+    data, trust = likelihood.data, first.structure.trust
+    found = first.problem.using(first.fit, lambda prior: likelihood.held_out(prior, data.axes))
+    weights = found.variances.rsqrt()
+    return _rescaling(trust, data, weights * data.values, weights * found.errors, _inputs(data))
 
 
 def confirmed(candidate: Candidate) -> Trust:
@@ -65,7 +72,8 @@ def _share(candidate: Candidate, source: Source) -> float:
     )
     rows = source.rows(data.data) & replace(trust, ignored=()).fitted(problem.data)[data.rows]
     given = data.data.values / problem.lengths[data.rows]
-    return float(candidate.misses[0, data.rows[rows]].nan_to_num().norm() / given[rows].norm())
+    errors = candidate.misses[0, data.rows[rows]]
+    return float(errors.square().nanmean().sqrt() / given[rows].square().mean().sqrt())
 
 
 def _is_denied(candidate: Candidate, source: Source) -> bool:

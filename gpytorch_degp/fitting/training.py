@@ -13,6 +13,7 @@ from .training_data import CHEAP_ROWS
 
 # A gain of 0.001 nats per row changes the errors by a tenth of a percent.
 THOROUGH, USUAL, BRISK = Effort(60, 1e-5), Effort(45, 2e-3), Effort(20, 2e-3)
+LARGE = Effort(12, 1e-2)  # on all of large data, from the fit of a stand-in
 ROUGH = Effort(8, 2e-2)  # enough to tell sound data from wrong data
 REFIT = Effort(3, 1e-2)  # the next refit goes on from where this one stops
 MAX_CURVATURE = 150  # parameters, each of which costs one evaluation of the cheap likelihood
@@ -48,7 +49,7 @@ def trained(
     if problem.progress.best is None:
         problem.progress.best = objective.leader
     chosen = _ranked(objective)[:searches] if len(starts) > searches else list(range(len(starts)))
-    if not len(objective.coordinates):
+    if not (len(objective.coordinates) and effort.evaluations):
         return objective.result(_ranked(objective)[0], converged=True)
     if isinstance(objective, Informed):
         converged = [newton(objective, i, effort, to_beat) for i in chosen]

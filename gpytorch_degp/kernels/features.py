@@ -56,9 +56,10 @@ def random_features(covariance: Covariance, X: Tensor, count: int) -> Function:
             return lambda x: draws[0] + x @ draws[1:]
         case Additive(terms):
             return _additive_features(*terms(), count)
-        case Interactions(factors, warp):
-            features = _interaction_features(*factors(), count)
-            return features if warp is None else lambda x: features(warp(x))
+        case Interactions(profile, coordinates, factors, warp):
+            one = random_features(Mapped(Radial("", profile, None), coordinates), X, count)
+            other = _interaction_features(*factors(), count)
+            return lambda x: math.sqrt(count) * one(x) * other(x if warp is None else warp(x))
         case Radial(profile=Mixture(scales, tail)) if scales:
             single = replace(covariance, profile=Mixture(None, tail) if tail else rbf_profile)
             parts: list[Covariance] = [

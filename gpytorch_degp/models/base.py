@@ -1,5 +1,6 @@
 """What `DerivativeGP` and `MultiSubmodel` share: predicting, conditioning and BoTorch's hooks."""
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn, Self
@@ -26,6 +27,7 @@ from ..operators.algebra import as_operators
 from ..operators.rows import Rows
 from ..operators.sums import sums_for
 from ..prior.description import description, distrust
+from ..prior.hyperpriors import typical_lengthscale
 from ..prior.levels import check_categories
 from ..prior.structure import Structure
 from ..prior.summary import summary
@@ -38,7 +40,7 @@ class DerivativeModel(ModelState, GPyTorchModel, FantasizeMixin):  # type: ignor
 
     full: "DerivativeModel"  # the `DerivativeGP` that holds the data and the hyperparameters
     custom_fit: Any  # BoTorch's hook, which `fitting` supplies
-    _num_outputs = 1
+    _num_outputs, _has_warned = 1, False
 
     @property
     def train_inputs(self) -> tuple[Tensor]:
@@ -112,6 +114,10 @@ class DerivativeModel(ModelState, GPyTorchModel, FantasizeMixin):  # type: ignor
             Arrays of shape `(n,)`, or `(n, k)` with k `operators`.
         """
         listed = None if operators is None else as_operators(operators)
+        if not (self.record.searched_points or self._has_warned) and self._is_untrained():
+            self._has_warned = True
+            message = "This model was never fitted, so its predictions are poor. Call fit(model)."
+            warnings.warn(message, stacklevel=2)
         if not return_std and (quick := self._at_one_point(X, listed)) is not None:
             return quick
         with torch.no_grad():
@@ -254,6 +260,13 @@ class DerivativeModel(ModelState, GPyTorchModel, FantasizeMixin):  # type: ignor
         if update is not None and not bounds:
             model._update_from(self, update)
         return model
+
+    def _is_untrained(self) -> bool:
+        """Whether the default kernel is still as it was built."""
+        if not self.has_default_kernel or not len(self.data):
+            return False
+        built = typical_lengthscale(self.scaling, torch.ones_like(self.scaling.span))
+        return torch.allclose(self.covar_module.base_kernel.lengthscale[0], built)
 
     def _at_one_point(self, X: ArrayLike, operators: list[Operator] | None) -> NDArray | None:
         """`predict` by a shorter way, for what optimisers ask in a loop; or else `None`."""

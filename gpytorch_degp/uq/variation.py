@@ -166,8 +166,7 @@ def failure_probability(
     found = Estimate.of(fails(values).reshape(X.shape[:2]).mean(-1), deviations)
     sampling = max(found.sampling_std, 1 / len(points))  # finding no failure does not rule one out
     parts = found.value, found.surrogate_std, sampling
-    trusted = model.trusted_data
-    observed = bool(fails(trusted.values[trusted.orders == 0].numpy(force=True)).any())
+    observed = bool(fails(model.train_targets.numpy(force=True)).any())  # set aside or not
     return FailureProbability(
         *parts, above=upper, below=lower, observed=observed, sample=values, output=study.output
     )

@@ -7,7 +7,6 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 from torch.nn import Parameter
 
-from ...kernels.combinations import Product
 from ...kernels.covariance import Covariance
 from ...kernels.interactions import Interactions
 from ..features import Feature
@@ -36,7 +35,9 @@ class InputFactors(KernelTerm):
         return self.logit.sigmoid(), self.log_lengthscale.exp() * self.unit
 
     def joined(self, covariance: Covariance, main: MainKernel) -> Covariance:
-        return Product(covariance, Interactions(self.factors, main.warp))
+        return Interactions(
+            main.profile, main.coordinates or main.in_lengthscales, self.factors, main.warp
+        )
 
     def penalties(self) -> list[Tensor]:
         lengths = pooled_penalty(self.log_lengthscale - TYPICAL_LOG_LENGTH, *LENGTH_SPREADS)

@@ -13,7 +13,7 @@ from ...kernels.covariance import Covariance
 from ...kernels.radial import Mixture, Radial, rbf_profile
 from ...kernels.translate import warped
 from ...kernels.warps import InputWarp
-from ...operators.calculus import Function
+from ...operators.calculus import Function, through_elementwise
 from ...operators.rows import Rows
 from ..features import Feature
 from ..scaling import Scaling
@@ -47,6 +47,13 @@ class MainKernel(NamedTuple):
     @property
     def profile(self) -> Function:
         return Mixture(self.scales, self.tail) if self.scales or self.tail else rbf_profile
+
+    def in_lengthscales(self, rows: Rows) -> list[Rows]:
+        """The default `coordinates`."""
+        lengthscale = self.rbf.lengthscale
+        parts = [rows] if self.warp is None else through_elementwise(self.warp.derivatives, rows)
+        image = parts[0].X / lengthscale
+        return [part.mapped(image, lambda ray: ray / lengthscale[..., None, :]) for part in parts]
 
     def covariance(self) -> Covariance:
         if self.coordinates is None:
