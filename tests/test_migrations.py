@@ -92,7 +92,8 @@ def test_files_pickles_and_states_of_release_0_2(name, tmp_path):
         models.append(released.MODELS_0_2[name]())
         models[-1].load_state_dict(saved["state"])
         for model in models:
-            assert (model.described(), model.distrusted()) == (saved["words"], saved["distrusted"])
+            words = saved["words"].removesuffix("; lengthscales set by the slopes")  # now a prior
+            assert (model.described(), model.distrusted()) == (words, saved["distrusted"])
     for model in models:
         close(moments(model, saved["X"], [Partial(), Partial(1)]), saved["expected"], 1e-6, 1e-5)
         assert len(list(model.named_priors())) == (name == "priors")

@@ -20,6 +20,8 @@ from gpytorch_degp import (
     WarpedKernel,
     laplacian,
 )
+from gpytorch_degp.data.trust import Oddity, Trust
+from gpytorch_degp.prior.structure import Member, Structure
 from gpytorch_degp.prior.terms import Form
 
 from . import released
@@ -75,11 +77,30 @@ def knowing():
     return DerivativeGP(X, y, grad=G, derivatives=[law, bound], cat_dims=[2], fidelity_dim=3)
 
 
+def averaged():
+    """With a member that has another form and an output warp, and noise that lifts its mean."""
+    model = with_terms(Form(additive=1), None)
+    model.structure = replace(model.structure, noisy=(0,))
+    other = Structure(True, True, Form(product=1), noisy=(0,))
+    model.record.others = (Member(0.3, other, {"output_warp.tilt": [0.7], "variance_scale": 3}),)
+    return model
+
+
+def odd():
+    model = released.model()
+    near = tuple(map(tuple, model.train_X[1:5].tolist()))
+    run = Oddity(tuple(model.train_X[0].tolist()), near, 0.0, 2.0, 0.1)
+    model.structure = replace(model.structure, trust=Trust(odd=(run,)), noisy=(0,), varying=True)
+    return model
+
+
 EVERY_TERM = Form(additive=True, subspace=2, rough=True, bowl=True)
 DEFAULT_KERNEL = {
     "every term": lambda: with_terms(EVERY_TERM, warp="asinh"),
     "logarithm": lambda: with_terms(Form(additive=True), "log", normalize="outputs"),
     "raw": lambda: with_terms(Form(subspace=1, rough=True), None, normalize=False),
+    "product": lambda: with_terms(Form(tail=1, metric=2, product=1, rough=1), warp="asinh"),
+    "average": averaged,
     "values": lambda: DerivativeGP(*sample(9, 2)[:2]),
 }
 MODELS = {
@@ -90,6 +111,7 @@ MODELS = {
     "feature map": lambda: released.with_kernel(WarpedKernel(kernels.RBFKernel(), squash)),
     "conditioned": conditioned,
     "knowing": knowing,
+    "odd": odd,
     "symmetric": lambda: released.with_kernel(SymmetricKernel(kernels.RBFKernel(), [[1, 0]])),
 }
 

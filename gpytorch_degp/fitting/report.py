@@ -57,9 +57,10 @@ def report_on(
 ) -> FitReport:
     """For `model`, which has become the average of `members`."""
     trust, levels = model.structure.trust, model.likelihood.levels.tolist()
-    best, forms = members[0], {replace(each.structure, noisy=()) for each in members}
-    every = [*members, *(each for each in tried if replace(each.structure, noisy=()) not in forms)]
-    (first, *rest), names = scores(every), list(map(_named, every))
+    best, names = members[0], list(map(_named, members))
+    forms = {replace(each.structure, noisy=()) for each in members}
+    pairs = zip(tried, scores(tried), strict=True)
+    rest = [(_named(c), score) for c, score in pairs if replace(c.structure, noisy=()) not in forms]
     sources = [*trust.ignored, *dict(trust.rescaled)]
     rows = {row_of(outlier, model.train_X) for outlier in (*trust.outliers, *trust.odd)}
     inputs = [
@@ -75,16 +76,11 @@ def report_on(
         model.warp.chosen,
         float(model.variance_scale),
         model.described(),
-        [
-            (names[0], 0.0),
-            *sorted(
-                ((n, s - first) for n, s in zip(names[1:], rest, strict=True)), key=lambda p: -p[1]
-            ),
-        ],
+        sorted([*zip(names, scores(members), strict=True), *rest], key=lambda pair: -pair[1]),
         model.distrusted(),
         sorted(rows - {-1}),
         inputs,
-        list(zip(names, weights(members), strict=False)),
+        list(zip(names, weights(members), strict=True)),
     )
 
 

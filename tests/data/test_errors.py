@@ -70,7 +70,7 @@ def test_the_constructor(changes, message):
         (lambda: Observed(Partial(0), X, Y, var=-1), "var holds negative"),
         (lambda: Observed([Partial(0)], X, Y), "operator is.*expected one"),
         (lambda: observe(lambda x: smooth(x.detach()), X, Partial(0)), "fn.*no autograd graph"),
-        (lambda: fit(DerivativeGP(X, Y), "Newton"), "method is 'Newton'; expected one of"),
+        (lambda: fit(DerivativeGP(X, Y), "Adam"), "method is 'Adam'; expected one of"),
         (lambda: fit(DerivativeGP(X, Y * torch.nan)), "no observations"),
     ],
 )

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import sys
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -35,7 +36,7 @@ from gpytorch_degp.acquisition import (
     qDerivativeKnowledgeGradient,
     qDerivativeVarianceReduction,
 )
-from gpytorch_degp.fitting import optimisers
+from gpytorch_degp.fitting import training
 from gpytorch_degp.inference.vecchia import method as vecchia
 from gpytorch_degp.solvers import blocked, dense
 
@@ -104,7 +105,14 @@ def test_models_and_solvers(name, monkeypatch):
 
 @pytest.fixture
 def short_descents(monkeypatch):
-    monkeypatch.setattr(optimisers, "MAX_ITERATIONS", 3)  # more steps only repeat the same calls
+    """More steps only repeat the same calls."""
+    for name in "newton", "descend":
+        search = getattr(training, name)
+        monkeypatch.setattr(training, name, partial(briefly, search))
+
+
+def briefly(search, objective, starts, effort, *rest):
+    return search(objective, starts, effort._replace(evaluations=2), *rest)
 
 
 @KINDS
@@ -116,10 +124,10 @@ def test_fitting_and_checking(kind, short_descents):
     assert kind == "ensemble" or not check_gradients(model).inputs
 
 
-def test_the_search_through_terms_and_warps(short_descents):
+def test_every_member(short_descents):
     X, y, G = (part.to(DEVICE) for part in sample(6, 7, f=lambda X: X.sum(-1) ** 2))
-    tried = " ".join(dict(quiet_fit(DerivativeGP(X, y, grad=G), require=["subspace"]).candidates))
-    assert all(word in tried for word in ("additive", "direction", "rough", "warped", "output"))
+    tried = " ".join(dict(quiet_fit(DerivativeGP(X, y, grad=G)).candidates))
+    assert all(word in tried for word in ("additive", "along", "learned", "rough", "finer"))
 
 
 def test_fitting_patches_and_studying(monkeypatch):

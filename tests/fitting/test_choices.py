@@ -101,8 +101,11 @@ def test_calibration_widens_intervals_and_keeps_the_mean():
     assert quiet_fit(raw, consider=(), calibrate=False).variance_scale == 1 < scale
     test, truth, _ = sample(500, 3, seed=1)
     (mean, std), (raw_mean, raw_std) = moments(calibrated, test)[..., 0], moments(raw, test)[..., 0]
-    assert ((mean - raw_mean).abs() < 0.05 * raw_std).all()
-    torch.testing.assert_close(std, raw_std * scale**0.5, atol=0, rtol=0.02)
+    assert ((mean - raw_mean).abs() < 0.05 * raw_std).all() and (std > raw_std).all()
+    for model in calibrated, raw:  # the members' disagreement is no part of the calibration
+        model.record.others = ()
+    alone, raw_alone = (moments(model, test)[1] for model in (calibrated, raw))
+    torch.testing.assert_close(alone, raw_alone * scale**0.5, atol=0, rtol=0.02)
     assert ((mean - truth).abs() < 1.96 * std).double().mean() > 0.85
 
 
@@ -135,8 +138,8 @@ def test_the_sign_check_can_be_declined_and_passes_poor_gradients():
 def test_calibration_keeps_the_mean_with_stated_variances_too():
     slopes, test = G + 0.1 * normal(20, 3), uniform(50, 3, seed=1)
     calibrated, raw = (DerivativeGP(X, Y, 1e-4, grad=slopes, grad_var=0.01) for _ in range(2))
-    scale = plain_fit(calibrated, calibrate=True).variance_scale
-    assert plain_fit(raw).variance_scale == 1 < scale
+    scale = plain_fit(calibrated).variance_scale
+    assert plain_fit(raw, calibrate=False).variance_scale == 1 < scale
     close(calibrated.posterior(test).mean, raw.posterior(test).mean, atol=1e-7)
     close(calibrated.posterior(test).variance, scale * raw.posterior(test).variance, rtol=1e-5)
     noisy = calibrated.posterior(test, observation_noise=True).variance

@@ -13,7 +13,7 @@ from gpytorch.priors import LogNormalPrior
 
 from gpytorch_degp import DerivativeGP, DistrustWarning
 from gpytorch_degp.data.trust import Trust
-from gpytorch_degp.fitting import training, training_data
+from gpytorch_degp.fitting import averaging, training, training_data
 from gpytorch_degp.fitting.objective import Objective
 from gpytorch_degp.fitting.problem import opened
 from gpytorch_degp.fitting.starts import with_term
@@ -108,29 +108,27 @@ def test_starting_from_an_earlier_model_saves_work(kind):
 def test_choosing_on_a_cheap_likelihood_keeps_the_accuracy(monkeypatch):
     data, test = sample(40, 4), sample(300, 4, seed=1)[:2]
     direct = plainly_fitted("full", *data[:2], grad=data[2])
-    for module in training, training_data:
+    for module in averaging, training, training_data:
         monkeypatch.setattr(module, "CHEAP_ROWS", 100)
-    monkeypatch.setattr(training_data, "GROUP_ROWS", 40)
     assert rmse(plainly_fitted("full", *data[:2], grad=data[2]), *test) < 1.5 * rmse(direct, *test)
 
 
 @KINDS
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, RuntimeError])
 def test_a_fit_that_is_cut_short_keeps_the_best_parameters(kind, failure, monkeypatch):
-    model, scores, evaluate = plain(kind), [], Objective.__call__
+    model, scores, evaluate = plain(kind), [], Objective.keep
     before, state = model.loss(), copy.deepcopy(model.state_dict())
 
-    def failing(self, theta, members, gradient=True):
+    def failing(self, member, loss, *rest):
         assert all(value.equal(state[name]) for name, value in model.state_dict().items())
-        if len(scores) == 12:
+        if len(scores) == 7:
             raise failure
-        result = evaluate(self, theta, members, gradient)
-        scores.append(result[0].min())
-        return result
+        evaluate(self, member, loss, *rest)
+        scores.append(loss)
 
-    monkeypatch.setattr(Objective, "__call__", failing)
+    monkeypatch.setattr(Objective, "keep", failing)
     with pytest.raises(failure):
-        quiet_fit(model)
+        quiet_fit(model, check_sign=False)
     assert model.loss() < before and moments(model, X).isfinite().all()
     if kind == "full":  # the ensemble's first scores are of a stand-in for its loss
         close(model.loss(), min(scores) + 24 * math.log(2 * math.pi) / 2, atol=1e-4)
@@ -202,8 +200,9 @@ def test_a_refit_keeps_the_structure_until_the_data_calls_for_a_search():
         return model, quiet_fit(model, start_from=earlier)
 
     model, report = refit(15)
-    assert model.structure == earlier.structure and len(report.candidates) == 1
-    assert len(refit(20)[1].candidates) > 1
+    assert model.structure in [each.structure for _, each in earlier.members()]
+    assert model.record.searched_points == 14 and report.evaluations <= 4 * len(earlier.members())
+    assert refit(20)[0].record.searched_points == 20
     with pytest.warns(DistrustWarning, match="row 14"):
         refit(15, values.index_fill(0, torch.tensor(14), 50))
 
@@ -214,7 +213,7 @@ def test_a_batch_of_starts_has_the_losses_and_gradients_of_each_alone():
             warp=True, output_warp=True, form=Form(additive=True, subspace=1, rough=True)
         )
         start = with_term(problem, start, "subspace", 1, directions=0.5)
-        starts = [start, start.having(noisy=(0, 1)), start.having(noisy=(1,))]
+        starts = [start.having(noisy=(0, 1))] * 3
         objective = Objective(problem, problem.view(Trust()).likelihood, starts)
         theta = objective.theta + 0.1 * normal(*objective.theta.shape).numpy()
         together = objective(theta, np.arange(3))

@@ -145,3 +145,26 @@ class Oracle:
             )
             found.append([self.inverse(mean), jacrev(self.inverse)(mean) ** 2 * variance])
         return tensor(found).mT
+
+
+class Mixture:
+    """The moments of a weighted choice among the oracles of a model's members."""
+
+    def __init__(self, model, *data):
+        self.weights = tensor([weight for weight, _ in model.members()])
+        self.members = [Oracle(each, *data) for _, each in model.members()]
+        self.model, self.width = model, self.members[0].width
+
+    def posterior(self, X):
+        means, covariances = map(
+            torch.stack, zip(*(m.posterior(X) for m in self.members), strict=True)
+        )
+        flat = means.flatten(1)
+        squares = torch.tensordot(self.weights, covariances + flat[..., None] * flat[:, None], 1)
+        mean = self.weights @ flat
+        return mean.view_as(means[0]), squares - mean.outer(mean)
+
+    def held_out(self):
+        means, variances = torch.stack([each.held_out() for each in self.members], 1)
+        mean = self.weights @ means
+        return torch.stack([mean, self.weights @ (variances + means**2) - mean**2])

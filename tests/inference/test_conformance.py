@@ -23,10 +23,11 @@ from gpytorch_degp import (
 )
 from gpytorch_degp.inference.methods import SOLVERS
 from gpytorch_degp.models.multi_output import outputs_of
+from gpytorch_degp.prior.structure import Member, Structure
 from gpytorch_degp.solvers.span import Span
 
 from ..helpers import close, moments, normal, smooth, tensor, uniform, with_gradient
-from .oracle import Oracle
+from .oracle import Mixture, Oracle
 
 METHODS = {name: {"solver": name} for name in SOLVERS} | {
     "span": {},  # by the shape of its data
@@ -34,6 +35,7 @@ METHODS = {name: {"solver": name} for name in SOLVERS} | {
     "vecchia": {"solver": "vecchia", "neighbours": 4},
 }
 WRAPPERS = ["plain", "logarithm", "output warp", "bounds", "categories", "fidelities", "outputs"]
+WRAPPERS += ["average"]
 FUNCTIONS = [lambda X: 20 * (smooth(X / 4) / 2).exp(), lambda X: 1e-3 * X.sin().sum(-1)]
 REFUSED = {
     ("vecchia", "bounds"): 'solver="vecchia" cannot take Bounded',
@@ -79,14 +81,20 @@ class Case:
             own.covar_module.base_kernel.lengthscale = 0.8 if method == "span" else 0.3
             own.structure = replace(own.structure, output_warp=wrapper == "output warp")
             own.output_warp.log_strength.data += 1
+        if wrapper == "average":
+            lengths = model.covar_module.base_kernel.raw_lengthscale + 0.3
+            tensors = {"covar_module.base_kernel.raw_lengthscale": lengths.tolist()}
+            tensors["output_warp.log_strength"] = [-1.5]  # mild, as paths follow the warp itself
+            model.record.others = (Member(0.4, Structure(output_warp=True), tensors),)
 
     def data(self, rows):
         Y, G = self.Y[rows], self.G[rows]
         return self.X[rows], Y, G if self.wrapper == "outputs" else G[:, 0]
 
     def oracles(self, model, n):
+        kind = Mixture if self.wrapper == "average" else Oracle
         return [
-            Oracle(own, self.X[:n], self.Y[:n, i], self.G[:n, i], self.bound)
+            kind(own, self.X[:n], self.Y[:n, i], self.G[:n, i], self.bound)
             for i, own in enumerate(outputs_of(model))
         ]
 

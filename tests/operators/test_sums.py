@@ -129,7 +129,8 @@ def test_sums_have_their_own_noise():
     assert list(quiet_fit(model, consider=()).noise) == ["sums"]
     posterior = model.posterior(inner, None, True, operators=[law.operator, Partial(0)])
     assert 0.2 < posterior.noise[0, 0].sqrt() < 0.7 and posterior.noise[0, 1] == 0
-    assert rmse(model, inner, smooth(inner)) < rmse(fitted("full", X, y), inner, smooth(inner)) / 2
+    alone = fitted("full", X, y, consider=())
+    assert rmse(model, inner, smooth(inner)) < rmse(alone, inner, smooth(inner)) / 2
     fantasy = model.fantasize(inner[:2], IIDNormalSampler(torch.Size([3])), operators=law.operator)
     assert fantasy.posterior(X).mean.shape == (3, 10, 1)
 

@@ -38,12 +38,15 @@ X, Y, G = sample(6, 2)
     ("options", "expected"),
     [
         ({}, []),
-        ({"train_Yvar": 0.1}, ["OWN_NOISE"]),
+        ({"train_Yvar": 0.1}, []),
         ({"train_Y": Y.sign()}, ["TWO_VALUES"]),
         ({"mean_module": Trend(0)}, ["OWN_MEAN"]),
         ({"derivatives": observe(smooth, X / 2, Partial(0))}, ["LONE_DERIVATIVES"]),
-        ({"derivatives": observe(smooth, X, laplacian(2))}, ["SUMS"]),
-        ({"derivatives": observe(smooth, X, Partial(0, 0, 0))}, ["SKIPPED_ORDERS", "HIGH_ORDER"]),
+        ({"derivatives": observe(smooth, X, laplacian(2))}, ["SUMS", "CURVATURE"]),
+        (
+            {"derivatives": observe(smooth, X, Partial(0, 0, 0))},
+            ["SKIPPED_ORDERS", "CURVATURE", "HIGH_ORDER"],
+        ),
         ({"cat_dims": [0], "fidelity_dim": 1}, ["FIDELITY", "ONLY_DISCRETE"]),
     ],
 )

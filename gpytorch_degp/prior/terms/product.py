@@ -20,7 +20,9 @@ TYPICAL_LOG_LENGTH, LENGTH_SPREADS = -1.0, (0.5, 1.0)
 class InputFactors(KernelTerm):
     """k → k Πᵢ (1 − aᵢ + aᵢ exp(−Δwᵢ²/2λᵢ²)), for warped inputs w."""
 
-    CONFLICTS: ClassVar = NOT_RADIAL | {Feature.CURVATURE: "the product rule has too many terms"}
+    CONFLICTS: ClassVar = NOT_RADIAL | {
+        Feature.CURVATURE: "its covariances are too dear to train on"
+    }
     LIMITS: ClassVar = {"logit": (-20.0, 6.0), "log_lengthscale": (-4.0, 2.0)}
     unit: Tensor
 

@@ -1,0 +1,87 @@
+"""The average as `fit` makes it, its noise, and its mean under a warp."""
+
+import numpy as np
+import pytest
+import torch
+
+from gpytorch_degp import DerivativeGP
+
+from ..helpers import close, moments, normal, plain_fit, quiet_fit, rmse, sample, tensor, uniform
+
+
+def test_the_report_has_the_weights_of_the_prediction():
+    X, y, G = sample(12, 2, f=lambda X: (X - 0.4).abs().amax(-1))
+    report, test = quiet_fit(model := DerivativeGP(X, y, grad=G)), uniform(5, 2, seed=1)
+    (names, weights), members = zip(*report.weights, strict=True), model.members()
+    assert len(weights) > 1 and list(weights) == sorted(weights, reverse=True)
+    assert names[0].startswith(report.structure) and f"average of {len(names)}" in repr(model)
+    close(tensor(weights), [weight for weight, _ in members])
+    mean, std = moments(model, test)
+    model.record.others = ()
+    means, stds = torch.stack([moments(each, test) for _, each in members], 1)
+    close(mean, torch.tensordot(tensor(weights), means, 1), 1e-7)
+    close(std**2, torch.tensordot(tensor(weights), stds**2 + (means - mean) ** 2, 1), 1e-7)
+
+
+def test_a_tiny_stated_variance_changes_nothing():
+    def f(X):
+        return (1 + X[:, 0]) / ((0.1 + X[:, 1]) * (0.15 + X[:, 2]) ** 3)
+
+    (X, y, G), (test, truth, _) = sample(15, 3, f=f), sample(200, 3, 1, f)
+    report = quiet_fit(model := DerivativeGP(X, y, 1e-12 * y.var(), grad=G), consider=["additive"])
+    assert "logarithmic output" in report.structure and report.variance_scale > 1
+    assert rmse(model, test, truth) < 1e-3 * truth.std()
+
+
+@pytest.mark.parametrize("slopes", [False, True])
+def test_noise_that_varies_is_learned(slopes):
+    x = torch.linspace(0, 6, 120).double()
+    spread = 0.05 + 0.6 * x**2
+    y, G = 3 * x + x**2 + spread * normal(120), 3 + 2 * x + spread * normal(120, seed=1)
+    report = quiet_fit(model := DerivativeGP(x, y, grad=G if slopes else None), consider=())
+    assert model.structure.varying and "noise that varies with x0" in report.structure
+    noise = model.posterior(x[20::20, None], observation_noise=True).noise[:, 0].sqrt()
+    assert (noise / spread[20::20]).log().abs().max() < np.log(2)
+    assert rmse(model, x, 3 * x + x**2) < 2
+
+
+def test_even_noise_is_not_taken_to_vary():
+    X, y, _ = sample(80, 2)
+    assert plain_fit(model := DerivativeGP(X, y + 0.1 * normal(80))).noise
+    assert not model.structure.varying
+
+
+@pytest.mark.parametrize("warp", ["log", "auto"])
+def test_the_mean_is_a_mean_under_multiplicative_noise(warp):
+    def f(X):
+        return (3 * X[:, 0] + (4 * X[:, 1]).sin()).exp()
+
+    (X, y, G), (test, truth, _) = sample(60, 2, f=f), sample(200, 2, 1, f)
+    draws = normal(60)
+    factors = (0.6 * (draws - draws.mean()) / draws.std() - 0.18).exp()  # their mean is 1
+    model = DerivativeGP(X, y * factors, grad=G * factors[:, None], output_warp=warp)
+    assert quiet_fit(model, consider=()).noise
+    assert abs((model.posterior(test).mean[:, 0] / truth).mean() - 1) < 0.07
+    if warp == "log":
+        posterior = model.posterior(test[:5], observation_noise=True)
+        samples = posterior.rsample(torch.Size([4000]))
+        assert (samples > 0).all()
+        close(samples.mean(0), posterior.mean, 0, 0.08)
+
+
+def test_an_input_that_never_varies_has_no_unit():
+    X, y, G = sample(10, 3, f=lambda X: X[:, 0].sin() * X[:, 1])
+    X[:, 2], G[:, 2], found = 500, torch.nan, []
+    for unit in tensor([1, 1, 1]), tensor([1, 1, 1e-3]):
+        plain_fit(model := DerivativeGP(X * unit, y, grad=G))
+        found.append(moments(model, tensor([[0.5, 0.5, 800]]) * unit))
+    close(*found, 1e-6)
+
+
+def test_predict_warns_once_if_nothing_has_trained_the_model(recwarn):
+    X, y, G = sample(6, 2)
+    model, trained = DerivativeGP(X, y, grad=G), DerivativeGP(X, y, grad=G)
+    trained.covar_module.base_kernel.lengthscale = 0.4
+    for each in model, model, trained:
+        each.predict(X)
+    assert ["never fitted" in str(each.message) for each in recwarn] == [True]

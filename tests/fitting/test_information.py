@@ -1,0 +1,78 @@
+"""The written-out loss, gradient and information, against autograd on the general path."""
+
+import numpy as np
+import pytest
+import torch
+
+from gpytorch_degp import DerivativeGP
+from gpytorch_degp.data.trust import Trust
+from gpytorch_degp.fitting.information import Informed
+from gpytorch_degp.fitting.objective import Objective
+from gpytorch_degp.fitting.problem import opened
+from gpytorch_degp.fitting.starts import with_term
+from gpytorch_degp.prior.terms import Form
+
+from ..helpers import close, normal, plain_fit, sample, tensor, uniform
+
+FORMS = {
+    "plain": (Form(), None),
+    "product": (Form(tail=1, metric=2, product=1), "asinh"),
+    "additive": (Form(additive=1, rough=1, product=1), "kumaraswamy"),
+    "subspace": (Form(subspace=2, tail=1), None),
+}
+
+
+def objectives(problem, form, output_warp):
+    start = problem.initial.having(output_warp=output_warp, noisy=(0, 1), varying=True)
+    start = with_term(problem, start, "subspace", 0, directions=uniform(3, 4)).having(form=form)
+    both = [
+        kind(problem, problem.view(Trust()).likelihood, [start]) for kind in (Objective, Informed)
+    ]
+    assert both[1].applies()
+    return *both, both[0].theta[0] + 0.2 * normal(both[0].theta.size).numpy()
+
+
+@pytest.mark.parametrize("variance", [None, 1e-3])
+@pytest.mark.parametrize("name", FORMS)
+def test_the_loss_and_its_gradient(name, variance):
+    (X, y, G), (form, warp) = sample(9, 3), FORMS[name]
+    G[2, 1] = torch.nan
+    with opened(DerivativeGP(X, y, variance, grad=G, warp=warp)) as problem:
+        general, informed, theta = objectives(problem, form, output_warp=True)
+        (expected,), (slopes,) = general(theta[None], np.array([0]))
+        loss, derive = informed.at(theta, 0)
+        close(tensor(loss), expected, 1e-8)
+        close(tensor(derive()[0]), slopes, 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_the_information_is_that_of_the_dense_matrix(name):
+    (X, y, G), (form, warp) = sample(7, 3), FORMS[name]
+    model = DerivativeGP(X, y, 1e-3, grad=G, warp=warp)  # so that the scale is a coordinate too
+    with opened(model) as problem:
+        general, informed, theta = objectives(problem, form, output_warp=False)
+        data, point = general.likelihood.data, tensor(theta)
+
+        def matrix():
+            system = general.prior.system(data)
+            return system.covariance.among(data.blocks) + system.noise.diag()
+
+        P = general.using(point, matrix).inverse()
+        level = P @ data.value_part
+        P = P - level.outer(level) / (level @ data.value_part)
+        steps = 1e-5 * torch.eye(len(point)).double()
+        changes = [
+            general.using(point + h, matrix) - general.using(point - h, matrix) for h in steps
+        ]
+        U = torch.stack(changes) @ P @ data.values / 2e-5
+        found = tensor(informed.at(theta, 0)[1]()[1]) - informed._prior_hessian(point)
+        close(found, U @ P @ U.mT / 2, 1e-5, 1e-4)
+
+
+def test_it_needs_far_fewer_losses_than_l_bfgs_b():
+    X, y, G = sample(15, 6)
+    newton, other = (
+        plain_fit(DerivativeGP(X, y, grad=G, noise="exact"), method, check_sign=False)
+        for method in ("Newton", "L-BFGS-B")
+    )
+    assert newton.evaluations < 0.7 * other.evaluations and newton.loss < other.loss + 0.01
