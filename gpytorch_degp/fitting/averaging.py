@@ -14,7 +14,7 @@ from .training_data import CHEAP_ROWS
 
 EVIDENCE = 2.5  # nats that noise must gain at an order, or else the data is taken as exact
 AVERAGED_ROWS = 3000  # in all the members together; past this, there is only one
-REAL = 0.5
+REAL, FAINT = 0.5, 1e-3  # noise may only vary if it is past these shares of the errors and the data
 NEGLIGIBLE = 0.1  # of the held-out error; so much may the nugget add to it
 
 
@@ -38,13 +38,15 @@ def finished(problem: Problem, tried: list[Candidate]) -> list[Candidate]:
     problem.progress.best = lambda: kept[0].fit
     leader = _with_needed_noise(problem, _on_all_data(kept[0], alone=len(kept) == 1))
     # Noise that is far below the held-out errors is only slack for the kernel.
-    is_real = any(x > REAL * kept[0].spread(o) for o, x in noise_levels(problem, leader).items())
+    levels = noise_levels(problem, leader)
+    is_real = any(level > max(REAL * kept[0].spread(o), FAINT) for o, level in levels.items())
     if is_real and (varying := _with_varying_noise(problem, leader)):
         return finished(problem, [Candidate(problem, fit, sampled=True) for fit in varying])
-    found, noisy = {leader.structure: leader}, leader.structure.noisy
-    for each in kept[1:]:
-        start = each.fit.having(noisy=noisy)
-        if set(noisy) <= set(each.structure.noisy) and start.structure not in found:
+    found = {leader.structure: leader}
+    for each in (each for each in kept[1:] if levels.keys() <= set(each.structure.noisy)):
+        # The average only matches the values, or all the data, if every member does.
+        noisy = tuple(o for o in each.structure.noisy if o in levels or (o and levels))
+        if (start := each.fit.having(noisy=noisy)).structure not in found:
             same = start.structure == each.structure
             found[start.structure] = (
                 _on_all_data(each, alone=False) if same else _retrained(problem, start)

@@ -121,6 +121,8 @@ class Coordinates:
                 self._warps.append(names)
                 for name, limits in zip(names, warp.PLAIN_LIMITS, strict=True):
                     self.entries[name].lower, self.entries[name].upper = limits
+                # Stretching the middle further than the points resolve would single out one gap.
+                self.entries[names[1]].upper = math.log(2 * math.log(10 * len(problem.data.points)))
         ends = accumulate(entry.size for entry in self.entries.values())
         pairs = zip(self.entries.items(), ends, strict=True)
         self.slices = {name: slice(end - entry.size, end) for (name, entry), end in pairs}

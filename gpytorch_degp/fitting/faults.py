@@ -11,7 +11,7 @@ from .members import pilot
 from .problem import Parameters, Problem
 from .runs import with_suspect_runs
 from .sources import confirmed, is_negated, suspect_sources
-from .starts import noise_levels
+from .starts import QUIET, noise_levels
 
 # To be believed, a fault must lower the log of the held-out error by a margin, and by some nats
 # over all the points.
@@ -51,12 +51,11 @@ def _diagnosis(problem: Problem, check_sign: bool) -> Trust:
                 rival = _judged(problem, clear) if clear != first.structure.trust else first
             allowed = check_sign if is_negated(clear) else problem.learns_noise
             best = rival if allowed and _is_clearly_better(rival, best) else best
-    if on_grid and any(
-        level > DROWNING for order, level in noise_levels(problem, best.fit).items() if order
-    ):
-        problem.hides_wave = (
-            True  # such derivatives may be all that shows of a wave between the nodes
-        )
+    levels = noise_levels(problem, best.fit)
+    # Such derivatives may be all that shows of a wave between the nodes.
+    problem.hides_wave = (
+        on_grid and levels.pop(0, 0) < QUIET and max(levels.values(), default=0) > DROWNING
+    )
     return best.structure.trust
 
 

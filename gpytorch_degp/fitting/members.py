@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ..data.trust import Trust
 from ..prior.features import LEARNED_INPUT_WARP, LEARNED_OUTPUT_WARP
@@ -34,6 +35,17 @@ MEMBERS = [
 """Beside the plain kernel. Any other term is a member on its own."""
 
 FINER = {"additive", "product", "rough"}  # terms for detail, which a few levels cannot show
+# Parameters for each input, and in all. A member with as many as there are rows could match any
+# held-out point, so it gives up these features, in this order.
+COUNTS = {
+    "metric": (1, 0),
+    "product": (2, 0),
+    "additive": (2, 0),
+    "warp": (2, 0),
+    "rough": (0, 2),
+    "tail": (0, 1),
+    "output_warp": (0, 2),
+}
 SHORTER = [-1.0, -2.0, -3.0]  # log lengthscales to try for the terms in single inputs
 
 
@@ -88,6 +100,8 @@ def member_fits(problem: Problem, plain: Fit) -> list[Fit]:
         if not structure.form.additive:  # those would never leave noise that stands in for them
             kept = plain.parameters.keys() - _own_parameters(problem)
             starts.append(starts[0].starting_at({name: plain.parameters[name] for name in kept}))
+        if replace(problem.initial.structure, noisy=()) == replace(structure, noisy=()):
+            starts.append(starts[0].starting_at(problem.initial.parameters))
         fits.append(trained(problem, starts))
     if not fits:
         raise ValueError(f"require has {problem.required}, which this data or solver cannot take.")
@@ -107,17 +121,23 @@ def may_have(problem: Problem, term: str, trust: Trust) -> bool:
 
 def _allowed(problem: Problem, member: Structure, trust: Trust) -> Structure:
     """`member` with the required terms, and without what it may not have."""
-    sizes = dict.fromkeys(problem.required, 1) | member.form.used
+    view, required = problem.view(trust), problem.required
+    sizes = dict.fromkeys(required, 1) | member.form.used
     sizes = {name: size for name, size in sizes.items() if may_have(problem, name, trust)}
-    if has_few_levels(problem.data.points):
-        sizes = {k: size for k, size in sizes.items() if k not in FINER - problem.required}
     if "subspace" in sizes and "metric" in sizes:  # both set the kernel's coordinates
-        del sizes["subspace" if "metric" in problem.required else "metric"]
-    may_warp = problem.chooses_warp and not LEARNED_INPUT_WARP.refusal(problem.features(trust))
-    # The subspace's own member has no other purpose.
-    useful = "subspace" in sizes or not member.form.subspace
-    output_warp = member.output_warp and useful and may_warp_output(problem, trust)
-    return Structure(member.warp and may_warp, output_warp, Form(**sizes))
+        del sizes["subspace" if "metric" in required else "metric"]
+    useful = "subspace" in sizes or not member.form.subspace  # that member has no other purpose
+    sizes["output_warp"] = member.output_warp and useful and may_warp_output(problem, trust)
+    refusal = LEARNED_INPUT_WARP.refusal(problem.features(trust))
+    sizes["warp"] = member.warp and problem.chooses_warp and not refusal
+    if has_few_levels(problem.data.points):  # with no slopes, a warp could move each level at will
+        unseen = FINER if view.data.max_order else FINER | {"warp"}
+        sizes |= dict.fromkeys(unseen - required, 0)
+    rows, d = int(view.distinct.sum()), view.data.dim
+    for name in (name for name in COUNTS if name not in required):
+        if d + sum(sizes.get(k, 0) * (a * d + b) for k, (a, b) in COUNTS.items()) >= rows:
+            sizes[name] = 0
+    return Structure(bool(sizes.pop("warp")), bool(sizes.pop("output_warp")), Form(**sizes))
 
 
 def _starts(problem: Problem, base: Fit, member: Structure) -> list[Fit]:

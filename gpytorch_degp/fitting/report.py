@@ -58,9 +58,16 @@ def report_on(
     """For `model`, which has become the average of `members`."""
     trust, levels = model.structure.trust, model.likelihood.levels.tolist()
     best, names = members[0], list(map(_named, members))
-    forms = {replace(each.structure, noisy=()) for each in members}
+    forms, noisy = (
+        {replace(each.structure, noisy=()) for each in members},
+        set(best.structure.noisy),
+    )
     pairs = zip(tried, scores(tried), strict=True)
-    rest = [(_named(c), score) for c, score in pairs if replace(c.structure, noisy=()) not in forms]
+    rest = [
+        (_named(c), score)
+        for c, score in pairs
+        if replace(c.structure, noisy=()) not in forms or noisy - set(c.structure.noisy)
+    ]
     sources = [*trust.ignored, *dict(trust.rescaled)]
     rows = {row_of(outlier, model.train_X) for outlier in (*trust.outliers, *trust.odd)}
     inputs = [

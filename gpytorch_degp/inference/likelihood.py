@@ -29,6 +29,7 @@ class Likelihood:
 
     data: Dataset
     distributed: bool = field(default=False, kw_only=True)
+    is_joint: ClassVar[bool] = True  # whether it is the plain density of all its rows together
     is_local: ClassVar[bool] = False  # whether its points are patches of far more
 
     def solver(self, system: System) -> Solver:
@@ -84,7 +85,7 @@ class Likelihood:
     @property
     def is_dense(self) -> bool:
         """Whether it is simply that of one matrix of all its rows."""
-        return type(self) is Likelihood and not self.is_wide
+        return self.is_joint and not self.is_wide
 
     def cheaper(self, rows: int) -> "Likelihood | None":
         """A stand-in that costs about as much as `rows` exact ones, if it has one of its own."""
@@ -122,6 +123,7 @@ class GivenEquations(Likelihood):
     """p(data, equations)/p(equations)."""
 
     equations: Tensor  # (N,): a mask
+    is_joint = False
 
     def evidence(self, prior: Prior, vectors: Tensor) -> Evidence:
         whole, (alone, rows) = super().evidence(prior, vectors), self._equations
@@ -153,6 +155,7 @@ class Divided(Likelihood):
     """For a solver that divides the points into parts. `labels`, `(P,)`, is each point's part."""
 
     labels: Tensor
+    is_joint = False
 
     @property
     def takes_batches(self) -> bool:

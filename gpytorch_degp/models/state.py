@@ -253,8 +253,9 @@ class ModelState(Float64, GP):
             tensors[name].copy_(tensors[name].new_tensor(values))
         later = sorted(set(own.noisy) - set(member.structure.noisy))  # as repeats came to differ
         model.likelihood.log_level[later] = self.likelihood.log_level[later]
+        noisy = (*member.structure.noisy, *later)
         model.structure = replace(
-            member.structure, noisy=own.noisy, trust=own.trust, varying=own.varying
+            member.structure, noisy=noisy, trust=own.trust, varying=own.varying
         )
         return model
 

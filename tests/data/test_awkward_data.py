@@ -95,7 +95,8 @@ def test_the_whole_search_on_converging_points_in_other_units():
     model = fitted("full", points * units, 1e-12 * values, grad=1e-12 * slopes / units)
     expected = fitted("full", points, values, grad=slopes)
     close(moments(model, TEST * units)[0] * 1e12, moments(expected, TEST)[0], atol=1e-5)
-    assert rmse(expected, TEST, TRUTH) < 2 * rmse(fitted("full", X, Y, grad=G), TEST, TRUTH)
+    clean_error = rmse(fitted("full", X, Y, grad=G), TEST, TRUTH)
+    assert rmse(expected, TEST, TRUTH) < max(2 * clean_error, 1e-5)  # the nugget's own level
 
 
 @KINDS

@@ -10,7 +10,7 @@ from ..helpers import close, moments, normal, plain_fit, quiet_fit, rmse, sample
 
 
 def test_the_report_has_the_weights_of_the_prediction():
-    X, y, G = sample(12, 2, f=lambda X: (X - 0.4).abs().amax(-1))
+    X, y, G = sample(12, 2, f=lambda X: (12 * X.prod(-1)).sin() + (X[:, 0] - 0.5).abs())
     report, test = quiet_fit(model := DerivativeGP(X, y, grad=G)), uniform(5, 2, seed=1)
     (names, weights), members = zip(*report.weights, strict=True), model.members()
     assert len(weights) > 1 and list(weights) == sorted(weights, reverse=True)
@@ -42,7 +42,8 @@ def test_noise_that_varies_is_learned(slopes):
     assert model.structure.varying and "noise that varies with x0" in report.structure
     noise = model.posterior(x[20::20, None], observation_noise=True).noise[:, 0].sqrt()
     assert (noise / spread[20::20]).log().abs().max() < np.log(2)
-    assert rmse(model, x, 3 * x + x**2) < 2
+    mean, std = moments(model, tensor([[6]]))
+    assert abs(mean - 54) < 2 * std < 20
 
 
 def test_even_noise_is_not_taken_to_vary():

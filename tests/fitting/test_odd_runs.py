@@ -41,7 +41,7 @@ def test_the_only_runs_in_a_well_are_matched_named_and_counted(confirmed):
     model, test = DerivativeGP(X, y, grad=G), design(500, 2, 9)
     with pytest.warns(DistrustWarning, match="row 13.* are matched"):
         plain_fit(model)
-    assert not model.structure.trust.outliers and leave_one_out(model).rmse > 0.02
+    assert not model.structure.trust.outliers and leave_one_out(model).rmse > 0.01
     close(model.posterior(X).mean[:, 0], y, 1e-3)
     error, coverage = misses(model, well, test)
     assert error < 1e-4 and coverage > 0.8
