@@ -7,6 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+OUTPUTS = {  # the file, which of its outputs, and a number of points that makes it hard
+    "NACA lift": ("naca0012", 0, 20),
+    "NACA drag": ("naca0012", 1, 20),
+    "ONERA drag": ("onera_m6", 1, 12),
+    "MHD velocity": ("mhd_generator", 0, 25),
+    "MHD field": ("mhd_generator", 1, 25),
+    "Wing drag": ("wing", 0, 30),
+    "Wing stress": ("wing", 1, 30),
+    "Foil lift": ("foil", 0, 30),
+    "Foil drag": ("foil", 1, 30),
+    "Plate compliance": ("plate", 0, 22),
+    "Plate frequency": ("plate", 1, 22),
+    "Plate stress": ("plate", 2, 22),
+}
+
 
 def load(folder: Path, name: str, output: int | None) -> list[Tensor]:
     file = np.load(folder / f"{name}.npz")

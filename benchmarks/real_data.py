@@ -1,13 +1,17 @@
 """Hold-out error on real simulation data, in raw units. The docs say where to get the files."""
 
 import argparse
+import time
+from collections.abc import Callable
 from functools import partial
-from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from gpytorch.kernels import Kernel, ScaleKernel
+from smt.design_space import DesignSpace
+from smt.surrogate_models import GEKPLS
 from torch import Tensor
 
 from gpytorch_degp import (
@@ -22,18 +26,13 @@ from gpytorch_degp import (
     gradient,
 )
 
-from .data_files import airfoils, load, split
+from .data_files import OUTPUTS, airfoils, load, split
 from .functions import errors
 from .measuring import seconds
 from .speed import step_of
 
-SETS = {  # the file, and which of its outputs
-    "NACA 0012 drag": ("naca0012", 1),
-    "ONERA M6 drag": ("onera_m6", 1),
-    "MHD velocity": ("mhd_generator", 0),
-    "MHD field": ("mhd_generator", 1),
-    "Solar cell": ("solar_cell", None),
-}
+SETS = {name: source[:2] for name, source in OUTPUTS.items()} | {"Solar cell": ("solar_cell", None)}
+POINTS, SPLITS = 25, range(3)
 MODELS = {
     "values only": lambda X, y, G: DerivativeGP(X, y),
     "`DerivativeGP`": lambda X, y, G: DerivativeGP(X, y, grad=G),
@@ -43,7 +42,7 @@ MODELS = {
 
 def hold_out(data: list[Tensor], model: str, seed: int) -> tuple[float, float]:
     """RMSE over the test values' standard deviation, and coverage: 25 points, tested on 200."""
-    *train, X, y = split(data, 25, seed)
+    *train, X, y = split(data, POINTS, seed)
     fitted = MODELS[model](*train)
     fit(fitted, progress=False)
     rmse, coverage = errors(fitted, X, y)
@@ -89,12 +88,45 @@ def outputs(folder: Path) -> None:
         print(f"NACA {name}: RMSE/std {together[i]:.4f} in one model, and {alone:.4f} alone.")
 
 
-def table(folder: Path, models: list[str]) -> None:
-    print("| Data | Model | RMSE/std, split 0 | Coverage | Mean of 5 splits | Coverage |")
-    for model, (name, source) in product(models, SETS.items()):
-        results = np.array([hold_out(load(folder, *source), model, seed) for seed in range(5)])
-        cells = (f"{error:.3g} | {covered:.0%}" for error, covered in (results[0], results.mean(0)))
-        print(f"| {name} | {model} | {' | '.join(cells)} |", flush=True)
+def gekpls(data: list[Tensor], seed: int) -> float:
+    """The same error for SMT's GEKPLS, with its default settings."""
+    X, y, G, X_test, y_test = (part.numpy() for part in split(data, POINTS, seed))
+    space = DesignSpace(np.column_stack([data[0].amin(0), data[0].amax(0)]))
+    model = GEKPLS(design_space=space, print_global=False)
+    model.set_training_values(X, y)
+    for axis, slopes in enumerate(G.T):
+        model.set_training_derivatives(X, slopes, axis)
+    model.train()
+    return float(
+        np.sqrt(np.mean((model.predict_values(X_test)[:, 0] - y_test) ** 2)) / y_test.std()
+    )
+
+
+def table(folder: Path) -> None:
+    def timed(measure: Callable[..., Any]) -> tuple[Any, float]:
+        start = time.process_time()
+        results = [measure(seed=seed) for seed in SPLITS]
+        return np.mean(results, 0), (time.process_time() - start) / len(SPLITS)
+
+    torch.set_num_threads(1)
+    print("| Data | Error | Coverage | Seconds | GEKPLS | Seconds | Values only |")
+    for name, source in SETS.items():
+        data = load(folder, *source)
+        (error, coverage), own = timed(partial(hold_out, data, "`DerivativeGP`"))
+        (peer, its), alone = (
+            timed(partial(gekpls, data)),
+            timed(partial(hold_out, data, "values only")),
+        )
+        cells = (
+            f"{error:.2g} | {coverage:.0%} | {own:.1f} | {peer:.2g} | {its:.1f} | {alone[0][0]:.2g}"
+        )
+        print(f"| {name} | {cells} |", flush=True)
+
+
+def groups(folder: Path) -> None:
+    for name, source in SETS.items():
+        error = np.mean([hold_out(load(folder, *source), "3 groups", seed)[0] for seed in SPLITS])
+        print(f"{name}, in 3 groups: {error:.2g}", flush=True)
 
 
 def gradient_checks(folder: Path) -> None:
@@ -106,11 +138,11 @@ def gradient_checks(folder: Path) -> None:
 
 
 PARTS = {
-    "table": partial(table, models=["`DerivativeGP`", "values only"]),
+    "table": table,
     "gradient_checks": gradient_checks,
     "ethanol": ethanol,
     "outputs": outputs,
-    "groups": partial(table, models=["3 groups"]),
+    "groups": groups,
 }
 
 if __name__ == "__main__":

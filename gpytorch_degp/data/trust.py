@@ -97,7 +97,12 @@ class Trust:
     odd: tuple[Oddity, ...] = ()
 
     def __len__(self) -> int:
-        return len(self.ignored) + len(self.rescaled) + len(self.outliers) + len(self.odd)
+        return len(self.ignored) + len(self.rescaled) + len(self.runs)
+
+    @property
+    def runs(self) -> list[Outlier | Oddity]:
+        """The doubts about single points."""
+        return [*self.outliers, *self.odd]
 
     def kept(self, data: Dataset) -> Tensor:
         """Whether each row is used, `(N,)`."""

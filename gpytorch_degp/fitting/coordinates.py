@@ -24,6 +24,7 @@ LENGTHSCALE_RANGE = (1e-4, 1e8)
 NOISE_RANGE = (1e-7, 1e2)  # from below the nugget, to where nothing of the signal is left
 # The longest step for which a quadratic model may hold, by the parameter's name, where it is not 1.
 REACH = {"log_level": 2.0, "logit": 2.0, "entries": 0.3, "raw_outputscale": 3.0}
+MOST_BEND, LEAST_SWELL = 28.0, 1e-6  # a logarithm over 12 decades; a straight line
 LOG_LIMIT = 100.0  # keeps exp finite
 
 
@@ -111,18 +112,14 @@ class Coordinates:
             for name, entry in entries.items()
             if entry.parameter.requires_grad and entry.size and name not in fixed
         }
-        self._warps = []  # the names of those whose coordinates are `AsinhWarp.plainly`
-        for warp in (
-            each for each in (model.warp.map, model.output_warp) if isinstance(each, AsinhWarp)
-        ):
-            if (names := [*map(problem.name, warp.parameters())])[0] in self.entries and names[
-                1
-            ] in self.entries:
-                self._warps.append(names)
-                for name, limits in zip(names, warp.PLAIN_LIMITS, strict=True):
-                    self.entries[name].lower, self.entries[name].upper = limits
-                # Stretching the middle further than the points resolve would single out one gap.
-                self.entries[names[1]].upper = math.log(2 * math.log(10 * len(problem.data.points)))
+        # These have the coordinates of `AsinhWarp.plainly`.
+        both = (each for each in (model.warp.map, model.output_warp) if isinstance(each, AsinhWarp))
+        warps = ([*map(problem.name, each.parameters())] for each in both)
+        self._warps = [names for names in warps if set(names) <= self.entries.keys()]
+        for bend, swell in ([self.entries[name] for name in names] for names in self._warps):
+            bend.lower, bend.upper, swell.lower = -MOST_BEND, MOST_BEND, math.log(LEAST_SWELL)
+            # Stretching the middle further than the points resolve would single out one gap.
+            swell.upper = math.log(2 * math.log(10 * len(problem.data.points)))
         ends = accumulate(entry.size for entry in self.entries.values())
         pairs = zip(self.entries.items(), ends, strict=True)
         self.slices = {name: slice(end - entry.size, end) for (name, entry), end in pairs}

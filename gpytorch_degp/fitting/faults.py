@@ -42,13 +42,13 @@ def _diagnosis(problem: Problem, check_sign: bool) -> Trust:
     trust = with_suspect_runs(problem, Trust()) if doubts_runs else Trust()
     if not (view.data.max_order and view.informative[view.data.orders == 0].any()):
         return trust
-    best = first = _judged(problem, trust)
+    best = first = _piloted(problem, trust)
     on_grid = is_grid(problem.model.scaling.unit_points(problem.data.points))
     for trust in dict.fromkeys(suspect_sources(first, may_ignore=not on_grid)):
         if check_sign if is_negated(trust) else problem.learns_noise:
-            rival = _judged(problem, trust)
+            rival = _piloted(problem, trust)
             if (clear := confirmed(rival)) != rival.structure.trust:
-                rival = _judged(problem, clear) if clear != first.structure.trust else first
+                rival = _piloted(problem, clear) if clear != first.structure.trust else first
             allowed = check_sign if is_negated(clear) else problem.learns_noise
             best = rival if allowed and _is_clearly_better(rival, best) else best
     levels = noise_levels(problem, best.fit)
@@ -73,5 +73,5 @@ def _is_clearly_better(doubting: Candidate, trusting: Candidate) -> bool:
     return points > 2 and errors[0] < math.exp(-margin - NATS / points) * errors[1]
 
 
-def _judged(problem: Problem, trust: Trust) -> Candidate:
+def _piloted(problem: Problem, trust: Trust) -> Candidate:
     return Candidate(problem, pilot(problem, trust), sampled=True)

@@ -22,6 +22,7 @@ from .problem import Fit, Problem
 from .training_data import TrainingData
 
 POWER = 3  # a member's weight is its held-out error to minus this
+ROWS_PER_POWER = 12  # the errors of few rows are mostly chance, so then the power is lower
 LEAST_WEIGHT = 0.1  # of the heaviest's; a lighter member is not worth its time in each prediction
 SAMPLE_ROWS = 1400  # enough to rank the members
 
@@ -109,12 +110,12 @@ class Candidate:
 
     @property
     def optimism(self) -> float:
-        """1 + (p/N)²: by how much p hyperparameters that have seen all N rows flatter the errors."""
+        """1 + (p/N)²: how much p hyperparameters that have seen all N rows flatter the errors."""
         return 1 + (self.fit.free / max(int(self._own_rows.sum()), 1)) ** 2
 
     @cached_property
     def variance_scale(self) -> float:
-        """max(1, z̄²) × (optimism × t/1.96)², where t is Student's for half as many degrees as points.
+        """max(1, z̄²) × (optimism × t/1.96)², with Student's t for n/2 degrees at n points.
 
         z̄² is the mean squared standardised error of the values or of the derivatives, whichever is
         larger.
@@ -135,7 +136,8 @@ class Candidate:
 def scores(candidates: list[Candidate]) -> list[float]:
     """The log of each one's weight over that of the heaviest."""
     errors = [each.error * each.optimism for each in candidates]
-    return [0.0 if e == min(errors) else -POWER * math.log(e / min(errors)) for e in errors]
+    power = min(POWER, int(candidates[0].view.distinct.sum()) / ROWS_PER_POWER)
+    return [0.0 if e == min(errors) else -power * math.log(e / min(errors)) for e in errors]
 
 
 def ranked(candidates: list[Candidate]) -> list[Candidate]:

@@ -206,9 +206,8 @@ class Informed(Objective):
     def _direct(self, changes: Changes, shape: _Shape) -> dict[str, Tensor]:
         """By the parameter's name, for those whose coordinates `Changes` knows."""
         kernel, terms, form, name = self.prior.kernel, self.prior.terms, self.prior.form, self._name
-        found, whole = {name(kernel.base_kernel, "raw_lengthscale"): changes.lengthscales()}, None
-        if form.additive or not self.solves_scale:
-            whole = changes.whole(changes.kernel)
+        found = {name(kernel.base_kernel, "raw_lengthscale"): changes.lengthscales()}
+        whole = changes.whole(changes.kernel)
         if form.additive:
             found["weights"], found["lengths"] = weights, lengths = changes.singles()
             whole = whole + weights.sum((0, 2))[:, None]
@@ -221,7 +220,7 @@ class Informed(Objective):
         if rank := shape.V.shape[-1]:
             found["V"] = torch.cat(list(changes.directions()), -1)
             found[name(terms.metric, "entries")] = found["V"] / terms.metric.unit.repeat(rank)
-        return found if whole is None else found | {name(kernel, "raw_outputscale"): whole}
+        return found | {name(kernel, "raw_outputscale"): whole}
 
     def _name(self, module: torch.nn.Module, parameter: str) -> str:
         return self.problem.name(getattr(module, parameter))

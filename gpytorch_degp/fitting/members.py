@@ -25,6 +25,7 @@ from .starts import (
     with_term,
 )
 from .training import ROUGH, evolved, trained, with_levels_related
+from .training_data import CHEAP_ROWS
 
 MEMBERS = [
     Structure(warp=True, output_warp=True, form=Form(tail=1, metric=2, product=1)),
@@ -74,7 +75,9 @@ def plain_fit(problem: Problem, trust: Trust, noisy: bool, hints: Sequence[Param
         starts += guesses
     if problem.method == GLOBAL:
         starts += evolved(problem, starts)
-    return with_levels_related(problem, trained(problem, starts, searches=problem.starts))
+    # Without noise, the likelihood has more optima.
+    searches = problem.starts + (not noisy and len(problem.data) <= CHEAP_ROWS / 2)
+    return with_levels_related(problem, trained(problem, starts, searches=searches))
 
 
 def _plain_starts(problem: Problem, trust: Trust) -> list[Fit]:

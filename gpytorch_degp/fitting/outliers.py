@@ -16,7 +16,7 @@ def with_unseen_outliers(model: DerivativeModel) -> Trust:
     trust, given, prior = model.record.trust, model.data, replace(model.prior, odd=())
     sources = replace(trust, outliers=(), odd=())
     whole, sample = model.preparation._replace(trust=sources)(given), model.prepared()[1]
-    earlier = given.points.new_tensor([each.point for each in (*trust.outliers, *trust.odd)])
+    earlier = given.points.new_tensor([each.point for each in trust.runs])
     points = model.method.outliers(prior, whole, sample, earlier)
     if points is None or not len(points):
         return trust if points is None else sources

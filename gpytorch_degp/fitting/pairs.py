@@ -46,7 +46,7 @@ class Jet(NamedTuple):
 
 
 class Pairs:
-    """k = σ²(a₀ φ(‖Δ/ℓ‖² + ‖VᵀΔ‖²) Πᵢ exp qᵢ(Δᵢ) + Σᵢ κᵢ(Δᵢ)), at the warped points `W`, `(n, d)`."""
+    """k = σ²(a₀ φ(‖Δ/ℓ‖² + ‖VᵀΔ‖²) Πᵢ exp qᵢ(Δᵢ) + Σᵢ κᵢ(Δᵢ)), at warped points `W`."""
 
     def __init__(self, prior: Prior, W: Tensor, V: Tensor) -> None:
         terms, form, size = prior.terms, prior.form, prior.kernel.outputscale
@@ -59,8 +59,8 @@ class Pairs:
         self.shares = terms.additive.shares()
         self.size = size * self.shares[0] if form.additive else size
         self.profile = profile_derivatives(self.main.profile, self.squares, 3)
-        self.factors = [part.view(-1, 1, 1) for part in terms.product.factors()]
-        self.logs = log_factors(gaps, *self.factors, 3) if form.product else None
+        self.share, length = (part.view(-1, 1, 1) for part in terms.product.factors())
+        self.logs = log_factors(gaps, self.share, length, 3) if form.product else None
         self.product = self.size * (self.logs[0].sum(0).exp() if self.logs else 1)
         self.singles = None
         if form.additive:  # each (scales, d, n, n)
@@ -177,7 +177,7 @@ class Changes:
         """Per unit of each logit of a share in the product, and of each of its log lengthscales."""
         pairs = self.pairs
         assert pairs.logs
-        share, gaps, (q, first, second) = pairs.factors[0], pairs.gaps, pairs.logs[:3]
+        share, gaps, (q, first, second) = pairs.share, pairs.gaps, pairs.logs[:3]
         rest = (1 - share) * (-q).exp()
         logits = 1 - share - rest, rest * first, rest * (second - first.square())
         return self.each(self.kernel, *logits), self.each(self.kernel, *_widened(gaps, pairs.logs))

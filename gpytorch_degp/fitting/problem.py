@@ -141,7 +141,7 @@ class Problem:
         wanted = torch.zeros_like(self.data.points[:, 0]).index_fill(
             0, self.data.point[self.wanted], 1
         )
-        return wanted.clamp_min(min(wanted.sum() / (1 - wanted).sum(), 1))
+        return wanted.clamp_min((wanted.sum() / (1 - wanted).sum()).clamp_max(1))
 
     def name(self, tensor: Tensor) -> str:
         """Of one of the model's parameters or buffers."""

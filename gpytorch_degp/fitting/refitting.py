@@ -44,7 +44,7 @@ def adopted(problem: Problem, earlier: DerivativeModel) -> Fit:
 
 
 def refitted(problem: Problem, starts: list[Fit], earlier: DerivativeModel) -> list[Candidate]:
-    """The `adopted` members of `earlier`, after a few steps; or none, if it is time to start anew."""
+    """The `adopted` members of `earlier`, after a few steps; or none, if they will not do."""
     possible = problem.starts == 1 and all(_is_possible(problem, start) for start in starts)
     if not (possible and _still_serves(problem, starts[0], earlier)):
         return []

@@ -69,7 +69,7 @@ def report_on(
         if replace(c.structure, noisy=()) not in forms or noisy - set(c.structure.noisy)
     ]
     sources = [*trust.ignored, *dict(trust.rescaled)]
-    rows = {row_of(outlier, model.train_X) for outlier in (*trust.outliers, *trust.odd)}
+    rows = {row_of(outlier, model.train_X) for outlier in trust.runs}
     inputs = [
         axis
         for axis in range(model.data.dim)

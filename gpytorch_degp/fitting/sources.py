@@ -16,7 +16,7 @@ from .members import pilot
 
 CHANCE = 1e-3  # that any part of sound data is suspected
 NEGLIGIBLE = 0.01  # a factor this close to 1 is the error of its own estimate
-PREDICTED = 0.5
+PREDICTED = 0.5  # of their size; derivatives with smaller held-out errors agree with each other
 DENIED = 0.2  # of their size; derivatives that are less far off are only inexact
 
 
@@ -36,7 +36,7 @@ def suspect_sources(first: Candidate, may_ignore: bool) -> Iterator[Trust]:
         return
     if 0 < len(denied := [s for s in inputs if _is_denied(alone, s)]) < len(inputs):
         yield _ignoring(trust, denied)
-    # Derivatives that not even each other predict may be ripples, and noise already allows for those.
+    # Derivatives that do not even predict each other may be ripples, which noise allows for.
     if denied := [s for s in orders if _is_denied(alone, s) and _share(first, s) < PREDICTED]:
         yield _ignoring(trust, denied)
 

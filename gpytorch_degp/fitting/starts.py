@@ -141,7 +141,7 @@ def _constrained(
 
 
 def _evening(u: Tensor) -> dict[str, Tensor]:
-    """The parameters of an `AsinhWarp` that evens out points `u` in the unit cube, if they crowd."""
+    """The parameters of an `AsinhWarp` that evens out points in the unit cube, if they crowd."""
     from_end = torch.stack([u, 1 - u])[:, None].clamp(0, 1)
     strengths = torch.arange(1.0, 25.0, device=u.device, dtype=u.dtype)
     growth = strengths.expm1()[:, None, None]

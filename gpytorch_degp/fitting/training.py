@@ -99,9 +99,9 @@ def _likelihood(problem: Problem, fit: Fit, cheap: bool) -> Likelihood:
 def _objective(
     problem: Problem, likelihood: Likelihood, starts: list[Fit], nugget_noise: float = 0.0
 ) -> Objective:
-    if problem.method in (NEWTON, GLOBAL):
-        if (informed := Informed(problem, likelihood, starts, nugget_noise)).applies():
-            return informed
+    informed = Informed(problem, likelihood, starts, nugget_noise)
+    if problem.method in (NEWTON, GLOBAL) and informed.applies():
+        return informed
     return Objective(problem, likelihood, starts, nugget_noise)
 
 

@@ -27,7 +27,8 @@ class Average(Wrapper):
     def __init__(self, members: Sequence[Process], weights: Sequence[float]) -> None:
         def mixed(covariances: list[Covariance]) -> Covariance:
             scales = (partial(members[0].prior.scaling.span.new_tensor, w) for w in weights)
-            return reduce(Sum, map(Scaled, covariances, scales))
+            parts: list[Covariance] = list(map(Scaled, covariances, scales))
+            return reduce(Sum, parts)
 
         kernel = mixed([each.kernel for each in members])
         same = all(each.unexplained is each.kernel for each in members)

@@ -47,7 +47,8 @@ class Interactions(Covariance):
         right, every = left if b is a else _Side(b, self), pairing is Pairing.ALL
         gaps = left.w[..., :, None, :] - right.w.unsqueeze(-3 if every else -2)
         count, total = len(a.slots), len(a.slots) + len(b.slots)
-        logs = log_factors(gaps, *(part[..., None, None, :] for part in self.factors()), total)
+        share, length = (part[..., None, None, :] for part in self.factors())
+        logs = log_factors(gaps, share, length, total)
         centre = right.z.detach().sum(-2, keepdim=True) / max(b.shape[0], 1)
         z1, z2 = left.z - centre, right.z - centre
         s = squared_distances(z1, z2) if every else (z1 - z2).square().sum(-1, keepdim=True)

@@ -65,7 +65,6 @@ class AsinhWarp(InputWarp):
 
     NEARLY_LINEAR = math.log(0.5)
     LIMITS: ClassVar = {"log_strength": (-5.0, math.log(28)), "tilt": (-2.0, 2.0)}  # 12 decades
-    PLAIN_LIMITS = (-28.0, 28.0), (-14.0, math.log(20))
 
     def __init__(self, X: ArrayLike) -> None:
         super().__init__(X)
@@ -98,9 +97,9 @@ class AsinhWarp(InputWarp):
 
     @staticmethod
     def plainly(log_strength: Tensor, tilt: Tensor) -> tuple[Tensor, Tensor]:
-        """As c and log b, where the slope is ∝ 1/√((1 + cu)² + (bu)²) about the warp's middle.
+        """As a bend c toward a logarithm, and the log of a swell b of the middle.
 
-        In these, the warp changes smoothly from one side of linear to the other.
+        The strength is √(c² + b²). In these, the warp passes smoothly through a straight line.
         """
         middle = tilt * (log_strength.exp() / 2 + 2)
         return log_strength.exp() * middle.tanh(), log_strength - middle.cosh().log()

@@ -248,7 +248,7 @@ class ModelState(Float64, GP):
         self.prepared()
         model, own = self.clone(), self.structure
         model.record.others, model._trusted = (), self._trusted
-        tensors = dict([*model.full.named_parameters(), *model.full.named_buffers()])
+        tensors = dict([*model.named_parameters(), *model.named_buffers()])
         for name, values in member.tensors.items():
             tensors[name].copy_(tensors[name].new_tensor(values))
         later = sorted(set(own.noisy) - set(member.structure.noisy))  # as repeats came to differ

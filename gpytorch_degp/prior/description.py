@@ -40,9 +40,8 @@ def description(prior: Prior, columns: Names) -> str:
     for term, size in prior.terms.used(prior.form):
         found.append(term.described(prior.kernel.base_kernel, size, naming))
     if prior.noise.varying is not None:
-        found.append(
-            f"noise that varies with {naming(prior.noise.module.drift.view(2, -1).abs().sum(0), BENT)}"
-        )
+        drifts = prior.noise.module.drift.view(2, -1).abs().sum(0)
+        found.append(f"noise that varies with {naming(drifts, BENT)}")
     return "; ".join(found) or "plain"
 
 

@@ -18,7 +18,7 @@ from ..solvers.solver import System
 from .scaling import Float64, Scaling, value_moments
 
 EVEN_SHARE = 0.3  # of the slopes' noise is the same in each input; the rest follows their size
-DRIFT_SPREAD = 1.5
+DRIFT_SPREAD = 1.5  # of each coefficient's prior
 ROUNDING = 1e-6  # relative; numbers that differ by less are the same result
 
 

@@ -38,7 +38,7 @@ class OutputTransform(NamedTuple):
     """f = g(z), for the kernel's function z: g undoes any learned warp, the scaling and any log.
 
     f is the mean of a measurement. So where z has noise with the variance `lift`, g is the mean of
-    the plain map over that. For a + b sinh(cz + e) or b exp(cz), that multiplies b by exp(c² lift/2).
+    the plain map over that. For a + b sinh(cz + e) or b exp(cz), b gains exp(c² lift/2).
     """
 
     scaling: Scaling

@@ -152,11 +152,11 @@ def test_a_model_can_be_built_and_fitted_in_inference_mode():
 def test_frozen_noise_and_warps_stay():
     points, values, slopes = sample(20, 2, f=lambda X: (X[:, 0] + 0.05).log() * (1 + X[:, 1]))
     model = DerivativeGP(points, values, grad=slopes + 0.1 * normal(20, 2))
-    first = quiet_fit(model)
+    first = quiet_fit(model, consider=())  # so that both losses are of one structure
     assert first.noise and first.warp
     frozen = [*model.likelihood.parameters(), *model.warp.parameters()]
     before = [parameter.requires_grad_(False).clone() for parameter in frozen]
-    second = quiet_fit(model)
+    second = quiet_fit(model, consider=())
     assert (second.noise, second.warp) == (first.noise, first.warp)
     assert all(map(torch.equal, frozen, before)) and second.loss < first.loss + 1
 

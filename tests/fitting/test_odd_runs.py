@@ -102,5 +102,6 @@ def test_gradients_of_another_function_are_named(fault):
         (G[:, [2, 1, 0]], [0, 2]) if fault == "swapped" else (G / (y[:, None] + 3), [0, 1, 2])
     )
     with pytest.warns(DistrustWarning):
-        assert plain_fit(model := DerivativeGP(X, y, grad=slopes)).distrusted_inputs == inputs
+        report = plain_fit(model := DerivativeGP(X, y, grad=slopes))
+    assert report.distrusted_inputs == inputs
     close(model.posterior(X).mean[:, 0], y, 1e-3)

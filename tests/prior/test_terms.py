@@ -26,7 +26,8 @@ from ..helpers import (
 OPERATORS = [VALUE, Partial(1), Partial(0, 0), Directional(normal(2, 3), [0.3, -1.2, 0.5])]
 FORMS = [
     Form(additive=a, subspace=s, rough=r) for a, s, r in itertools.product([0, 1], [0, 2], [0, 1])
-][1:] + [Form(product=1), Form(tail=1, metric=2, product=1), Form(tail=1, product=1, additive=1)]
+][1:]
+FORMS += [Form(product=1), Form(tail=1, metric=2, product=1), Form(tail=1, product=1, additive=1)]
 
 
 def with_form(form, warp=None, n=4):
