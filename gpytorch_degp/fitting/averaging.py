@@ -5,16 +5,17 @@ from collections.abc import Sequence
 
 from ..data.trust import Trust
 from .held_out import Candidate, ranked
-from .members import member_fits, pilot, plain_fit
+from .members import from_values, member_fits, pilot, plain_fit
 from .optimisers import Effort
 from .problem import Fit, Parameters, Problem
-from .starts import noise_levels, optional_noise
+from .starts import QUIET, noise_levels, optional_noise, with_noise
 from .training import BRISK, LARGE, THOROUGH, screened, trained, uses_cheap_likelihood
 from .training_data import CHEAP_ROWS
 
 EVIDENCE = 2.5  # nats that noise must gain at an order, or else the data is taken as exact
 AVERAGED_ROWS = 3000  # in all the members together; past this, there is only one
 REAL, FAINT = 0.5, 1e-3  # noise may only vary if it is past these shares of the errors and the data
+DROWNED = 10.0  # noise of so many times their size leaves derivatives no say
 NEGLIGIBLE = 0.1  # of the held-out error; so much may the nugget add to it
 
 
@@ -28,6 +29,11 @@ def fitted_members(
     fits = member_fits(problem, plain)
     if plain in fits and may_be_noisy:  # it may lie far from where the noisy one settles
         fits.insert(0, plain_fit(problem, trust, False, hints))
+    levels = noise_levels(problem, plain)
+    if plain in fits and len(levels) > 1 and levels.get(0, 0) > QUIET:
+        # The likelihood takes a step for noise on the values, as the many slopes all agree.
+        alone = from_values(problem, trust).having(trust=trust)
+        fits += screened(problem, [with_noise(problem, alone, {o: DROWNED for o in levels if o})])
     return [Candidate(problem, fit, sampled=True) for fit in fits]
 
 
@@ -42,17 +48,16 @@ def finished(problem: Problem, tried: list[Candidate]) -> list[Candidate]:
     is_real = any(level > max(REAL * kept[0].spread(o), FAINT) for o, level in levels.items())
     if is_real and (varying := _with_varying_noise(problem, leader)):
         return finished(problem, [Candidate(problem, fit, sampled=True) for fit in varying])
-    found = {leader.structure: leader}
+    fits = [leader]
     for each in (each for each in kept[1:] if levels.keys() <= set(each.structure.noisy)):
         # The average only matches the values, or all the data, if every member does.
         noisy = tuple(o for o in each.structure.noisy if o in levels or (o and levels))
-        if (start := each.fit.having(noisy=noisy)).structure not in found:
+        start = each.fit.having(noisy=noisy)
+        if levels or all(start.structure != fit.structure for fit in fits):
             same = start.structure == each.structure
-            found[start.structure] = (
-                _on_all_data(each, alone=False) if same else _retrained(problem, start)
-            )
+            fits.append(_on_all_data(each, alone=False) if same else _retrained(problem, start))
     known = {each.fit: each for each in tried if rows <= CHEAP_ROWS}
-    return ranked([known.get(fit) or Candidate(problem, fit) for fit in found.values()])
+    return ranked([known.get(fit) or Candidate(problem, fit) for fit in fits])
 
 
 def _on_all_data(candidate: Candidate, alone: bool) -> Fit:

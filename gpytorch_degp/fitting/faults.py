@@ -30,7 +30,7 @@ def on_trusted_data(
         return trusting
     # The plain kernel may only have lacked a form that another member has.
     doubting = fitted_members(problem, trust, hints)
-    return doubting if _is_clearly_better(ranked(doubting)[0], ranked(trusting)[0]) else trusting
+    return doubting if _is_clearly_better(ranked(doubting), ranked(trusting)) else trusting
 
 
 def _diagnosis(problem: Problem, check_sign: bool) -> Trust:
@@ -42,15 +42,18 @@ def _diagnosis(problem: Problem, check_sign: bool) -> Trust:
     trust = with_suspect_runs(problem, Trust()) if doubts_runs else Trust()
     if not (view.data.max_order and view.informative[view.data.orders == 0].any()):
         return trust
+
+    def allowed(trust: Trust) -> bool:
+        return check_sign if is_negated(trust) else problem.learns_noise
+
     best = first = _piloted(problem, trust)
     on_grid = is_grid(problem.model.scaling.unit_points(problem.data.points))
     for trust in dict.fromkeys(suspect_sources(first, may_ignore=not on_grid)):
-        if check_sign if is_negated(trust) else problem.learns_noise:
+        if trust != first.structure.trust and allowed(trust):
             rival = _piloted(problem, trust)
             if (clear := confirmed(rival)) != rival.structure.trust:
                 rival = _piloted(problem, clear) if clear != first.structure.trust else first
-            allowed = check_sign if is_negated(clear) else problem.learns_noise
-            best = rival if allowed and _is_clearly_better(rival, best) else best
+            best = rival if allowed(clear) and _is_clearly_better([rival], [best]) else best
     levels = noise_levels(problem, best.fit)
     # Such derivatives may be all that shows of a wave between the nodes.
     problem.hides_wave = (
@@ -59,17 +62,14 @@ def _diagnosis(problem: Problem, check_sign: bool) -> Trust:
     return best.structure.trust
 
 
-def _is_clearly_better(doubting: Candidate, trusting: Candidate) -> bool:
-    """On the rows that both take as they are; those of odd runs among them."""
-    problem, data = doubting.problem, doubting.problem.data
-    trusts = doubting.structure.trust, trusting.structure.trust
-    rows = trusts[0].kept(data) & trusts[1].kept(data)
-    rows &= trusts[0].factors(data) == trusts[1].factors(data)
-    points = len(problem.folds[rows].unique())
-    margin = ODD_MARGIN if len(trusts[0].odd) > len(trusts[1].odd) else MARGIN
-    errors = [
-        each.typical_error(rows, HARMLESS * doubting.view.size) for each in (doubting, trusting)
-    ]
+def _is_clearly_better(doubting: list[Candidate], trusting: list[Candidate]) -> bool:
+    """Whether the best of the first is, on the rows that both take as they are; odd runs too."""
+    problem, data = doubting[0].problem, doubting[0].problem.data
+    one, other = doubting[0].structure.trust, trusting[0].structure.trust
+    rows = one.kept(data) & other.kept(data) & (one.factors(data) == other.factors(data))
+    points, least = len(problem.folds[rows].unique()), HARMLESS * doubting[0].view.size
+    errors = [min(c.typical_error(rows, least) for c in each) for each in (doubting, trusting)]
+    margin = ODD_MARGIN if len(one.odd) > len(other.odd) else MARGIN
     return points > 2 and errors[0] < math.exp(-margin - NATS / points) * errors[1]
 
 

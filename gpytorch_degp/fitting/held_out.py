@@ -23,6 +23,8 @@ from .training_data import TrainingData
 
 POWER = 3  # a member's weight is its held-out error to minus this
 ROWS_PER_POWER = 12  # the errors of few rows are mostly chance, so then the power is lower
+# Slopes' errors are usually over this times the values'. Less is no merit, as a step would give it.
+LEAST_RATIO = math.pi
 LEAST_WEIGHT = 0.1  # of the heaviest's; a lighter member is not worth its time in each prediction
 SAMPLE_ROWS = 1400  # enough to rank the members
 
@@ -80,8 +82,10 @@ class Candidate:
     def error(self) -> float:
         """The geometric mean of the values' mean error and of the derivatives', at its own rows."""
         kinds = self._by_point(self._own_rows, ROUNDING * self.view.size)
-        logs = [float((sizes @ shares).log()) for sizes, shares in kinds]
-        return math.exp(fmean(logs)) if logs and math.isfinite(self.fit.loss) else math.inf
+        means = [float(sizes @ shares) for sizes, shares in kinds]
+        if not (means and math.isfinite(self.fit.loss)):
+            return math.inf
+        return math.sqrt(means[0] * max(means[-1], LEAST_RATIO * means[0]))
 
     def typical_error(self, rows: Tensor, least: Tensor) -> float:
         """The same with geometric means over the points too, in which a few have little say.

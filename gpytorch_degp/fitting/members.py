@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..data.trust import Trust
+from ..data.trust import Source, Trust
 from ..prior.features import LEARNED_INPUT_WARP, LEARNED_OUTPUT_WARP
 from ..prior.structure import Structure
 from ..prior.terms import TERM_CONFLICTS, TERMS, Form
@@ -78,6 +78,12 @@ def plain_fit(problem: Problem, trust: Trust, noisy: bool, hints: Sequence[Param
     # Without noise, the likelihood has more optima.
     searches = problem.starts + (not noisy and len(problem.data) <= CHEAP_ROWS / 2)
     return with_levels_related(problem, trained(problem, starts, searches=searches))
+
+
+def from_values(problem: Problem, trust: Trust) -> Fit:
+    """The `pilot` of the values alone."""
+    orders = problem.data.orders.unique().tolist()
+    return pilot(problem, replace(trust, ignored=tuple(Source(o) for o in orders if o)))
 
 
 def _plain_starts(problem: Problem, trust: Trust) -> list[Fit]:

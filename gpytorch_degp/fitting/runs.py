@@ -95,13 +95,14 @@ def _without(problem: Problem, trust: Trust, points: Tensor) -> Candidate:
 
 def _distances(problem: Problem, standard: Tensor) -> Tensor:
     """For each point, the root mean square standardised error of its worst order, `(P,)`."""
-    data, view, squares = problem.data, problem.view(Trust()), standard.square().nan_to_num()
-    squares[view.rows[view.homogeneous_equations]] = 0  # those are known, and are no runs
-    table = squares.new_zeros(len(data.points) * (SUMS + 1))
-    table.scatter_reduce_(
-        0, data.point * (SUMS + 1) + data.orders, squares, "mean", include_self=False
-    )
-    return table.view(-1, SUMS + 1).amax(-1).sqrt()
+    data, view = problem.data, problem.view(Trust())
+    weights = torch.ones_like(standard)
+    weights[view.rows[view.homogeneous_equations]] = 0  # those are known, and are no runs
+    weights[(data.axes >= 0) & ~data.gradients().nan_to_num().any(0)[data.axes]] = 0  # idle inputs
+    table = standard.new_zeros(2, len(data.points) * (SUMS + 1))
+    entries = torch.stack([weights * standard.square().nan_to_num(), weights])
+    totals, counts = table.index_add(1, data.point * (SUMS + 1) + data.orders, entries)
+    return (totals / counts.clamp_min(1)).view(-1, SUMS + 1).amax(-1).sqrt()
 
 
 def _worst_sound(distances: Tensor, left_out: Tensor) -> float:

@@ -10,44 +10,57 @@ from torch import Tensor
 from ..data.dataset import Dataset
 from ..data.preparation import Preparation
 from ..data.trust import WORST, Source, Trust
+from ..inference.likelihood import Likelihood
 from ..operators import SUMS
-from .held_out import Candidate
-from .members import pilot
+from .held_out import SAMPLE_ROWS, Candidate
+from .members import from_values
 
 CHANCE = 1e-3  # that any part of sound data is suspected
 NEGLIGIBLE = 0.01  # a factor this close to 1 is the error of its own estimate
 PREDICTED = 0.5  # of their size; derivatives with smaller held-out errors agree with each other
 DENIED = 0.2  # of their size; derivatives that are less far off are only inexact
 
+Pairs = dict[Source, tuple[Tensor, Tensor]]
+"""What each source says, and what other data predicts for that."""
+
 
 def suspect_sources(first: Candidate, may_ignore: bool) -> Iterator[Trust]:
-    """Each way to distrust a source, that the values or the other inputs' slopes point to."""
+    """Each way to distrust a source that the other data points to. `first` is the pilot."""
     problem, trust, view = first.problem, first.structure.trust, first.view
-    orders = [Source(order) for order in problem.data.orders.unique().tolist() if order]
-    fit = pilot(problem, replace(trust, ignored=tuple(orders)))
-    alone, data, inputs = Candidate(problem, fit), view.data, _inputs(view.data)
-    inputs = [] if view.likelihood.is_wide else inputs  # the span solver needs them all
-    given, errors = (view.modelled.values / problem.lengths[view.rows]), alone.misses[0, view.rows]
-    yield from _rescaling(trust, data, given, errors, [s for s in orders if s.order < SUMS])
+    alone, data = Candidate(problem, from_values(problem, trust), sampled=True), view.data
+    orders = [Source(order) for order in data.orders.unique().tolist() if 0 < order < SUMS]
+    inputs = [] if view.likelihood.is_wide else _inputs(data)  # the span solver needs them all
+    given, errors = view.modelled.values / problem.lengths[view.rows], alone.misses[0, view.rows]
+    yield _rescaling(trust, _by_source(orders, data, given, errors))
+    # Or else the slopes give the values' shape, and the values its size.
+    values, missed = given[data.orders == 0], first.misses[0, view.rows[data.orders == 0]]
+    values, shape = values[missed.isfinite()], (values - missed)[missed.isfinite()]
+    yield _rescaling(trust, dict.fromkeys(orders, (shape - shape.mean(), values - values.mean())))
     if len(inputs) > 1:
-        yield from _rescaling(trust, data, given, errors, inputs)
-        yield from _against_other_inputs(first)
-    if not may_ignore:
-        return
-    if 0 < len(denied := [s for s in inputs if _is_denied(alone, s)]) < len(inputs):
+        yield _rescaling(trust, _by_source(inputs, data, given, errors))
+        yield from _against_other_inputs(first, may_ignore)
+    if may_ignore and 0 < len(denied := [s for s in inputs if _is_denied(alone, s)]) < len(inputs):
         yield _ignoring(trust, denied)
     # Derivatives that do not even predict each other may be ripples, which noise allows for.
-    if denied := [s for s in orders if _is_denied(alone, s) and _share(first, s) < PREDICTED]:
-        yield _ignoring(trust, denied)
+    denied = [s for s in orders if _is_denied(alone, s) and _share(first, s) < PREDICTED]
+    yield _ignoring(trust, denied if may_ignore else [])
 
 
-def _against_other_inputs(first: Candidate) -> Iterator[Trust]:
-    """Factors for the inputs whose slopes are a multiple of what all the other rows predict."""
-    likelihood = first.view.training(first.structure, cheap=True)
-    data, trust = likelihood.data, first.structure.trust
-    found = first.problem.using(first.fit, lambda prior: likelihood.held_out(prior, data.axes))
-    weights = found.variances.rsqrt()
-    return _rescaling(trust, data, weights * data.values, weights * found.errors, _inputs(data))
+def _against_other_inputs(first: Candidate, may_ignore: bool) -> Iterator[Trust]:
+    """From each input's slopes, as all the other rows predict them."""
+    trust, data = first.structure.trust, first.view.data.subset(SAMPLE_ROWS)
+    found = first.problem.using(
+        first.fit, lambda prior: Likelihood(data).held_out(prior, data.axes)
+    )
+    weights, inputs = found.variances.rsqrt(), _inputs(data)
+    yield _rescaling(trust, _by_source(inputs, data, weights * data.values, weights * found.errors))
+    misfits = {source: float(found.misfits[source.rows(data)].mean()) for source in inputs}
+    if (
+        may_ignore
+        and misfits
+        and misfits[worst := max(misfits, key=misfits.__getitem__)] > WORST**2
+    ):
+        yield _ignoring(trust, [worst])
 
 
 def confirmed(candidate: Candidate) -> Trust:
@@ -96,21 +109,21 @@ def _ignoring(trust: Trust, sources: list[Source]) -> Trust:
     return replace(trust, ignored=(*trust.ignored, *sources), rescaled=rescaled)
 
 
-def _rescaling(
-    trust: Trust, data: Dataset, given: Tensor, errors: Tensor, sources: list[Source]
-) -> Iterator[Trust]:
+def _by_source(sources: list[Source], data: Dataset, given: Tensor, errors: Tensor) -> Pairs:
+    masks = {source: source.rows(data) & errors.isfinite() for source in sources}
+    return {source: (given[rows], (given - errors)[rows]) for source, rows in masks.items()}
+
+
+def _rescaling(trust: Trust, pairs: Pairs) -> Trust:
     """`trust` with a factor for each source whose errors are mostly a multiple of its data."""
     factors = dict(trust.rescaled)
-    for source in sources:
-        own, error = given[source.rows(data)], errors[source.rows(data)]
-        predicted = own - error
+    for source, (own, predicted) in pairs.items():
         factor = float(own @ predicted / (predicted @ predicted))
-        left = (own - factor * predicted).square().sum()
+        before, left = ((own - each * predicted).square().sum() for each in (1, factor))
         # A wrong sign is worth a trial even where the values predict the slopes loosely.
         negated = factor < 0 and source.axis is None
         spare = max(len(own) / 2 - 1, 1)  # neighbours' errors are correlated
-        chance = fdtrc(1, spare, spare * float(error @ error / left - 1))
-        if (chance * len(sources) < CHANCE or negated) and 0 < abs(factor) < math.inf:
+        chance = fdtrc(1, spare, spare * float(before / left - 1))
+        if (chance * len(pairs) < CHANCE or negated) and 0 < abs(factor) < math.inf:
             factors[source] = factor * factors.get(source, 1.0)
-    if factors != dict(trust.rescaled):
-        yield replace(trust, rescaled=tuple(factors.items()))
+    return replace(trust, rescaled=tuple(factors.items()))
