@@ -13,7 +13,7 @@ from ..prior.terms import TERMS
 from .averaging import finished
 from .bounding import within_bounds
 from .faults import on_trusted_data
-from .held_out import Candidate, weights
+from .held_out import Candidate, ranked, weights
 from .optimisers import METHODS, NEWTON
 from .outliers import with_unseen_outliers
 from .problem import Problem, opened
@@ -23,6 +23,8 @@ from .sources import is_negated
 from .writing import Weighted, write
 
 __all__ = ["DistrustWarning", "FitReport", "fit"]
+
+IN_A_LOOP = 2  # members; an acquisition function pays for each one in each of its many calls
 
 
 def fit(
@@ -50,9 +52,9 @@ def fit(
         method: `"Newton"` takes second-order steps where it can, and otherwise runs L-BFGS-B.
             `"differential_evolution"` starts that from a global search. Or name a local method of
             `scipy.optimize.minimize` that needs no Hessian.
-        starts: How many local searches to run for the plain kernel; by default, one.
+        starts: How many local searches to run for the plain kernel; by default, one or two.
         start_from: A model with the same kernel and mean, such as the last one of an
-            optimisation loop. Its members are only refitted, unless the data has grown by 30%
+            optimisation loop. There are then at most two members. They are only refitted, unless the data has grown by 30%
             since they were chosen, the new data surprises it, or `starts` is above one.
         consider: Which of `"additive"`, `"product"`, `"subspace"`, `"metric"`, `"rough"`, `"tail"`
             and `"bowl"` the members may add to the default kernel. By default, all.
@@ -127,18 +129,24 @@ def _members(
     problem: Problem, earlier: DerivativeModel | None, check_sign: bool
 ) -> tuple[list[Candidate], list[Candidate], int]:
     """Those to average; all that were tried; and how many points there were when they were."""
-    starts = [] if earlier is None else [adopted(problem, each) for _, each in earlier.members()]
+    starts = (
+        [adopted(problem, each) for _, each in earlier.members()[:IN_A_LOOP]] if earlier else []
+    )
     if earlier is not None and (members := refitted(problem, starts, earlier)):
         return members, members, earlier.record.searched_points
     tried = on_trusted_data(problem, check_sign, [start.parameters for start in starts[:1]])
-    if is_negated(tried[0].structure.trust):
+    if is_negated(ranked(tried)[0].structure.trust):
         problem.progress.best = None
         raise ValueError(
             "The sign of the derivatives seems to be wrong: negated, they predict the values "
             "far better. Forces are minus the gradient. If the sign is right, pass "
             "check_sign=False."
         )
-    return finished(problem, tried), tried, len(problem.model.data.points)
+    return (
+        finished(problem, tried, IN_A_LOOP if earlier else None),
+        tried,
+        len(problem.model.data.points),
+    )
 
 
 def _terms(argument: str, names: Iterable[str]) -> set[str]:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from ..data.trust import Trust
 from .held_out import Candidate, ranked
-from .members import from_values, member_fits, pilot, plain_fit
+from .members import member_fits
 from .optimisers import Effort
+from .plain import from_values, pilot, plain_fit
 from .problem import Fit, Parameters, Problem
 from .starts import QUIET, noise_levels, optional_noise, with_noise
 from .training import BRISK, LARGE, THOROUGH, screened, trained, uses_cheap_likelihood
@@ -30,16 +31,16 @@ def fitted_members(
     if plain in fits and may_be_noisy:  # it may lie far from where the noisy one settles
         fits.insert(0, plain_fit(problem, trust, False, hints))
     levels = noise_levels(problem, plain)
-    if plain in fits and len(levels) > 1 and levels.get(0, 0) > QUIET:
+    if plain in fits and len(levels) > 1 and levels.get(0, 0) > QUIET and not trust.rescaled:
         # The likelihood takes a step for noise on the values, as the many slopes all agree.
         alone = from_values(problem, trust).having(trust=trust)
         fits += screened(problem, [with_noise(problem, alone, {o: DROWNED for o in levels if o})])
     return [Candidate(problem, fit, sampled=True) for fit in fits]
 
 
-def finished(problem: Problem, tried: list[Candidate]) -> list[Candidate]:
-    """Those of `tried` that are worth averaging, the heaviest first."""
-    kept, rows = ranked(tried), len(problem.model.data)
+def finished(problem: Problem, tried: list[Candidate], most: int | None) -> list[Candidate]:
+    """Those of `tried` that are worth averaging, or at `most` so many; the heaviest first."""
+    kept, rows = ranked(tried)[:most], len(problem.model.data)
     kept = kept[: max(AVERAGED_ROWS // rows, 1) if problem.model.method.AVERAGES else 1]
     problem.progress.best = lambda: kept[0].fit
     leader = _with_needed_noise(problem, _on_all_data(kept[0], alone=len(kept) == 1))
@@ -47,7 +48,7 @@ def finished(problem: Problem, tried: list[Candidate]) -> list[Candidate]:
     levels = noise_levels(problem, leader)
     is_real = any(level > max(REAL * kept[0].spread(o), FAINT) for o, level in levels.items())
     if is_real and (varying := _with_varying_noise(problem, leader)):
-        return finished(problem, [Candidate(problem, fit, sampled=True) for fit in varying])
+        return finished(problem, [Candidate(problem, fit, sampled=True) for fit in varying], most)
     fits = [leader]
     for each in (each for each in kept[1:] if levels.keys() <= set(each.structure.noisy)):
         # The average only matches the values, or all the data, if every member does.
@@ -67,9 +68,8 @@ def _on_all_data(candidate: Candidate, alone: bool) -> Fit:
     is_plain = not (fit.structure.form.used or fit.structure.output_warp)
     effort = THOROUGH if is_plain else BRISK
     effort = effort if len(candidate.view.data) <= CHEAP_ROWS else LARGE
-    return trained(
-        problem, [fit], effort, cheap=False, nugget_noise=NEGLIGIBLE * candidate.spread(0)
-    )
+    slack = float(f"{NEGLIGIBLE * candidate.spread(0):.2g}")  # so that any units give the same bits
+    return trained(problem, [fit], effort, cheap=False, nugget_noise=slack)
 
 
 def _retrained(problem: Problem, start: Fit) -> Fit:

@@ -7,7 +7,7 @@ from ..data.trust import Trust
 from .averaging import fitted_members
 from .design import is_grid
 from .held_out import Candidate, ranked
-from .members import pilot
+from .plain import pilot
 from .problem import Parameters, Problem
 from .runs import with_suspect_runs
 from .sources import confirmed, is_negated, suspect_sources

@@ -49,6 +49,20 @@ class Candidate:
     def view(self) -> TrainingData:
         return self.problem.view(self.structure.trust)
 
+    @property
+    def sample(self) -> Likelihood:
+        """That whose points are held out."""
+        return self._sampled[0]
+
+    @cached_property
+    def _sampled(self) -> tuple[Likelihood, Tensor]:
+        """With the numbers of its rows in the view."""
+        view, cheap = self.view, self.view.training(self.structure, cheap=True)
+        if not (self.sampled and (cheap.is_dense or view.likelihood.is_dense)):
+            return view.likelihood, torch.arange(len(view.data), device=view.rows.device)
+        mask = view.data.sample(max(SAMPLE_ROWS, 2 * len(cheap.data)))
+        return Likelihood(view.data).select(mask), view.data.selection(mask)
+
     @cached_property
     def misses(self) -> Tensor:
         """Each given row's error, in the user's units and in standard deviations, `(2, N)`.
@@ -58,11 +72,7 @@ class Candidate:
         """
         problem, view, trust = self.problem, self.view, self.structure.trust
         result = problem.data.values.new_full((2, len(problem.data)), torch.nan)
-        likelihood, rows = view.likelihood, torch.arange(len(view.data), device=result.device)
-        cheap = view.training(self.structure, cheap=True)
-        if self.sampled and (cheap.is_dense or likelihood.is_dense):
-            mask = view.data.sample(max(SAMPLE_ROWS, 2 * len(cheap.data)))
-            likelihood, rows = Likelihood(view.data).select(mask), view.data.selection(mask)
+        likelihood, rows = self._sampled
         found = problem.using(
             self.fit, lambda prior: _held_out(prior, likelihood, view.folds[rows])
         )

@@ -1,31 +1,24 @@
 """The fixed list of models that a fit averages, and where the search for each one starts."""
 
-import math
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..data.trust import Source, Trust
+from ..data.trust import Trust
 from ..prior.features import LEARNED_INPUT_WARP, LEARNED_OUTPUT_WARP
 from ..prior.structure import Structure
 from ..prior.terms import TERM_CONFLICTS, TERMS, Form
 from .design import has_few_levels
-from .optimisers import GLOBAL
-from .problem import Fit, Parameters, Problem
-from .slopes import bowl_of, leading_directions, main_directions
+from .guesses import SHORTER, with_guess
+from .problem import Fit, Problem
 from .starts import (
-    LOUD,
     QUIET,
     STRETCHES,
-    simplest,
     stretched,
     typical,
     with_any_noise,
     with_input_warp,
     with_output_warp,
-    with_term,
 )
-from .training import ROUGH, evolved, trained, with_levels_related
-from .training_data import CHEAP_ROWS
+from .training import trained
 
 MEMBERS = [
     Structure(warp=True, output_warp=True, form=Form(tail=1, metric=2, product=1)),
@@ -47,48 +40,6 @@ COUNTS = {
     "tail": (0, 1),
     "output_warp": (0, 2),
 }
-SHORTER = [-1.0, -2.0, -3.0]  # log lengthscales to try for the terms in single inputs
-
-
-def pilot(problem: Problem, trust: Trust) -> Fit:
-    """A quick fit of the plain kernel, with noise wherever that may be."""
-    if trust not in problem.pilots:
-        starts = _plain_starts(problem, trust)
-        # Noise on the values and on the derivatives are rival explanations, with a ridge between.
-        loud = [with_any_noise(problem, starts[1], *pair) for pair in [(LOUD, QUIET), (QUIET, 1)]]
-        quiet = [with_any_noise(problem, start, QUIET, QUIET) for start in starts]
-        problem.pilots[trust] = trained(problem, quiet + loud, ROUGH)
-    return problem.pilots[trust]
-
-
-def plain_fit(problem: Problem, trust: Trust, noisy: bool, hints: Sequence[Parameters]) -> Fit:
-    """The plain kernel, with or without optional noise. `hints` may be better than any guess."""
-    given, guesses = simplest(problem, trust), _plain_starts(problem, trust)
-    starts = [given, *map(given.starting_at, hints)]
-    starts += [
-        stretched(problem, guesses[0], problem.rng.lognormal(-1)) for _ in range(problem.starts - 1)
-    ]
-    if noisy:
-        first = pilot(problem, trust).having(trust=trust)
-        starts = [first, *(with_any_noise(problem, start, QUIET, QUIET) for start in starts)]
-    else:
-        starts += guesses
-    if problem.method == GLOBAL:
-        starts += evolved(problem, starts)
-    # Without noise, the likelihood has more optima.
-    searches = problem.starts + (not noisy and len(problem.data) <= CHEAP_ROWS / 2)
-    return with_levels_related(problem, trained(problem, starts, searches=searches))
-
-
-def from_values(problem: Problem, trust: Trust) -> Fit:
-    """The `pilot` of the values alone."""
-    orders = problem.data.orders.unique().tolist()
-    return pilot(problem, replace(trust, ignored=tuple(Source(o) for o in orders if o)))
-
-
-def _plain_starts(problem: Problem, trust: Trust) -> list[Fit]:
-    guess = typical(problem, simplest(problem, trust))
-    return [stretched(problem, guess, factor) for factor in STRETCHES]
 
 
 def member_fits(problem: Problem, plain: Fit) -> list[Fit]:
@@ -157,7 +108,7 @@ def _starts(problem: Problem, base: Fit, member: Structure) -> list[Fit]:
     if start and member.output_warp:
         start = with_output_warp(problem, start)
     for name, size in member.form.used.items():
-        start = start and GUESSES.get(name, _as_built)(problem, start, name, size)
+        start = start and with_guess(problem, start, name, size)
     if start is None:
         return []
     terms = problem.model.terms
@@ -172,61 +123,3 @@ def _own_parameters(problem: Problem) -> set[str]:
     model = problem.model
     own = model.terms, model.output_warp, *([model.warp] if problem.chooses_warp else [])
     return {problem.name(t) for module in own for t in (*module.parameters(), *module.buffers())}
-
-
-def _as_built(problem: Problem, fit: Fit, name: str, size: int) -> Fit | None:
-    return with_term(problem, fit, name, size)
-
-
-def _tail(problem: Problem, fit: Fit, name: str, size: int) -> Fit | None:
-    return with_term(problem, fit, name, size, log_alpha=1.5)
-
-
-def _product(problem: Problem, fit: Fit, name: str, size: int) -> Fit | None:
-    return with_term(problem, fit, name, size, logit=-3, log_lengthscale=SHORTER[0])
-
-
-def _additive(problem: Problem, fit: Fit, name: str, size: int) -> Fit | None:
-    """Together, as large as the full interaction."""
-    return with_term(problem, fit, name, size, logit=-math.log(problem.data.dim))
-
-
-def _rough(problem: Problem, fit: Fit, name: str, size: int) -> Fit | None:
-    return with_term(problem, fit, name, size, log_ratio=-1.5, log_slope=-1)
-
-
-def _metric(problem: Problem, fit: Fit, name: str, size: int) -> Fit | None:
-    """From the gradients. With none, there are too few rows to learn its many entries."""
-    view = problem.view(fit.structure.trust)
-    directions = main_directions(view.data, view.scaling.span) / 2
-    directions[size:] = 0
-    if problem.data.dim == 1 or not directions.any():
-        return fit
-    return with_term(problem, fit, name, size, entries=directions.flatten())
-
-
-def _subspace(problem: Problem, fit: Fit, name: str, size: int) -> Fit | None:
-    """The few directions that hold most of the gradients, if there are such."""
-    view = problem.view(fit.structure.trust)
-    if (found := leading_directions(view.data, view.scaling.span)) is None:
-        return None
-    directions, rank, rest = found
-    fit = with_term(problem, fit, name, rank, directions=directions, log_rate=0.5, shear=0)
-    return stretched(problem, fit, 1 / rest)
-
-
-def _bowl(problem: Problem, fit: Fit, name: str, size: int) -> Fit | None:
-    """With fewer points than inputs, the kernel cannot see the curvature outside their span."""
-    data = problem.view(fit.structure.trust).data
-    if fit.structure.output_warp or len(data.points) >= data.dim:
-        return None
-    found = bowl_of(data)
-    return None if found is None else with_term(problem, fit, name, size, coefficients=found)
-
-
-Guess = Callable[[Problem, Fit, str, int], Fit | None]
-GUESSES: dict[str, Guess] = {
-    each.__name__[1:]: each
-    for each in (_tail, _product, _additive, _rough, _metric, _subspace, _bowl)
-}
-"""By the term's name. Any other term starts from the parameters that it has."""

@@ -6,7 +6,7 @@ import torch
 
 from ..data.dataset import find_rows
 from ..data.trust import WORST, Trust
-from ..inference.units import in_user_units
+from ..inference.units import Rescaled, in_user_units
 from ..models.base import DerivativeModel
 from .verdicts import judged
 
@@ -21,14 +21,13 @@ def with_unseen_outliers(model: DerivativeModel) -> Trust:
     if points is None or not len(points):
         return trust if points is None else sources
     suspects = find_rows(given.points, points) >= 0
-    rows = suspects[whole.given.point[whole.rows]]
-    process = in_user_units(model.method.posterior(prior.frozen(), whole.select(~rows), sample))
-    data, index = sources.corrected(given), whole.rows[rows]
-    listed, misses = data.rows(index[:, None]), data.values.new_full((2, len(data)), torch.nan)
-    errors = data.values[index] - process.in_pieces(process.mean, listed)
-    variances = process.in_pieces(process.variance, listed) + process.noise(listed, stated_too=True)
-    misses[:, index] = torch.stack(
-        [errors, errors / (model.variance_scale * variances).sqrt() / WORST]
-    )
+    data, left_out = whole.data, suspects[given.point[whole.rows]]
+    latent = model.method.posterior(prior.frozen(), whole.select(~left_out), sample)
+    process = Rescaled(latent) if prior.scaling.logarithmic else in_user_units(latent)  # as `data`
+    rows, misses = data.rows(left_out.nonzero()), given.values.new_full((2, len(given)), torch.nan)
+    errors = data.values[left_out] - process.in_pieces(process.mean, rows)
+    variances = process.in_pieces(process.variance, rows) + process.noise(rows, stated_too=True)
+    distances = errors / (model.variance_scale * variances).sqrt() / WORST
+    misses[:, whole.rows[left_out]] = torch.stack([errors, distances])
     misses[0] /= given.ray_lengths(prior.scaling.span)
     return judged(sources, given, prior.scaling.span, suspects, *misses)

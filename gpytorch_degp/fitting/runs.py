@@ -11,7 +11,7 @@ from ..data.trust import GAP, MAX_SHARE, WORST, Outlier, Trust
 from ..operators import SUMS
 from ..prior.prior import Prior
 from .held_out import Candidate
-from .members import pilot
+from .plain import pilot
 from .problem import Problem
 from .starts import simplest, typical
 from .training_data import CHEAP_ROWS

@@ -10,10 +10,9 @@ from torch import Tensor
 from ..data.dataset import Dataset
 from ..data.preparation import Preparation
 from ..data.trust import WORST, Source, Trust
-from ..inference.likelihood import Likelihood
 from ..operators import SUMS
-from .held_out import SAMPLE_ROWS, Candidate
-from .members import from_values
+from .held_out import Candidate
+from .plain import from_values
 
 CHANCE = 1e-3  # that any part of sound data is suspected
 NEGLIGIBLE = 0.01  # a factor this close to 1 is the error of its own estimate
@@ -48,10 +47,8 @@ def suspect_sources(first: Candidate, may_ignore: bool) -> Iterator[Trust]:
 
 def _against_other_inputs(first: Candidate, may_ignore: bool) -> Iterator[Trust]:
     """From each input's slopes, as all the other rows predict them."""
-    trust, data = first.structure.trust, first.view.data.subset(SAMPLE_ROWS)
-    found = first.problem.using(
-        first.fit, lambda prior: Likelihood(data).held_out(prior, data.axes)
-    )
+    trust, data = first.structure.trust, first.sample.data
+    found = first.problem.using(first.fit, lambda prior: first.sample.held_out(prior, data.axes))
     weights, inputs = found.variances.rsqrt(), _inputs(data)
     yield _rescaling(trust, _by_source(inputs, data, weights * data.values, weights * found.errors))
     misfits = {source: float(found.misfits[source.rows(data)].mean()) for source in inputs}

@@ -42,8 +42,11 @@ class Average(Wrapper):
         return self._sum([each.mean(rows) for each in self.members])
 
     def variance(self, rows: Rows) -> Tensor:
-        means = [each.mean(rows) for each in self.members]
-        return self._spread(means, [each.variance(rows) for each in self.members])
+        return self.moments(rows)[1]
+
+    def moments(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        means, variances = zip(*(each.moments(rows) for each in self.members), strict=True)
+        return self._sum(means), self._spread(means, variances)
 
     def explained(self, rows: Rows) -> Factors:
         means, found = [each.mean(rows) for each in self.members], []
@@ -58,10 +61,8 @@ class Average(Wrapper):
 
     def quantile(self, rows: Rows, mean: Tensor, reach: Tensor, noise: Tensor) -> Tensor:
         """That of a normal, with its reach skewed as the members skew theirs on average."""
-        means = [rows.unflatten(each.in_pieces(each.mean, rows)) for each in self.members]
-        variances = [
-            rows.unflatten(each.in_pieces(each.variance, rows)) + noise for each in self.members
-        ]
+        both = (each.in_pieces(each.stacked_moments, rows) for each in self.members)
+        means, variances = zip(*((m, v + noise) for m, v in map(rows.unflatten, both)), strict=True)
         shares = [(own / self._spread(means, variances)).sqrt() for own in variances]
         triples = zip(self.members, means, shares, strict=True)
         skewed = self._sum([each.quantile(rows, m, s * reach, noise) - m for each, m, s in triples])
@@ -107,7 +108,7 @@ class Average(Wrapper):
     def _sum(self, parts: Sequence[Any]) -> Any:
         return sum(weight * part for weight, part in zip(self.weights, parts, strict=True))
 
-    def _spread(self, means: list[Tensor], variances: list[Tensor]) -> Tensor:
+    def _spread(self, means: Sequence[Tensor], variances: Sequence[Tensor]) -> Tensor:
         mean = self._sum(means)
         return self._sum(
             [v + (own - mean).square() for own, v in zip(means, variances, strict=True)]

@@ -107,6 +107,15 @@ class Kriging(Solved):
         return total
 
     def explained(self, rows: Rows) -> Factors:
+        return self._crossed(rows)[1]
+
+    def moments(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        cross, factors = self._crossed(rows)
+        shift = (cross @ self.trend.solved_residual).view(*rows.batch_shape, rows.size)
+        return self.trend.mean(rows) + shift, self._variance(rows, factors)
+
+    def _crossed(self, rows: Rows) -> tuple[Tensor, Factors]:
+        """The covariances of the `unbatched` rows with the data, and what that explains."""
         flat = rows.unbatched()
         cross = self.kernel.cross(flat, self.data.blocks)
         factors = self._explained(cross)
@@ -115,7 +124,7 @@ class Kriging(Solved):
             white = whiten(gap, self.trend.factor)
             factors.append((-white, white))
         shape = (*rows.batch_shape, rows.size)
-        return [(left.unflatten(0, shape), right.unflatten(0, shape)) for left, right in factors]
+        return cross, [(a.unflatten(0, shape), b.unflatten(0, shape)) for a, b in factors]
 
     def sample_paths(self, shape: torch.Size) -> Paths:
         def table(rows: Rows) -> list[Tensor]:

@@ -83,10 +83,15 @@ class Process(ABC):
 
     def variance(self, rows: Rows) -> Tensor:
         """`(..., size)`; no smaller than the rounding error of the difference."""
-        prior = self.kernel.diagonal(rows)
-        left = prior if self.unexplained is self.kernel else self.unexplained.diagonal(rows)
-        explained = sum(torch.linalg.vecdot(*pair) for pair in self.explained(rows))
-        return torch.maximum(left - explained, torch.finfo(prior.dtype).eps * prior.detach())
+        return self._variance(rows, self.explained(rows))
+
+    def moments(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """The mean and the variance, which a subclass may get for less together."""
+        return self.mean(rows), self.variance(rows)
+
+    def stacked_moments(self, rows: Rows) -> Tensor:
+        """`moments` as `(2, ..., size)`, for `in_pieces`."""
+        return torch.stack(torch.broadcast_tensors(*self.moments(rows)))
 
     def covariance(self, a: Rows, b: Rows) -> Tensor:
         """`(..., a.size, b.size)`."""
@@ -125,6 +130,13 @@ class Process(ABC):
             result[..., start : start + piece.size] = part
             start += piece.size
         return result if self.batch_shape else result.unflatten(-1, (*rows.batch_shape, rows.size))
+
+    def _variance(self, rows: Rows, factors: Factors) -> Tensor:
+        """`variance`, given what `explained` returns."""
+        prior = self.kernel.diagonal(rows)
+        left = prior if self.unexplained is self.kernel else self.unexplained.diagonal(rows)
+        explained = sum(torch.linalg.vecdot(*pair) for pair in factors)
+        return torch.maximum(left - explained, torch.finfo(prior.dtype).eps * prior.detach())
 
     def _covariance(self, a: Rows, b: Rows, of_a: Factors, of_b: Factors) -> Tensor:
         """`covariance`, given what `explained` returns for each."""

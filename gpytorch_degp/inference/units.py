@@ -40,6 +40,13 @@ class _Transformed(Wrapper):
     def mean(self, rows: Rows) -> Tensor:
         return self._restored(self.base.mean, rows)
 
+    def moments(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        if not _are_values(rows):
+            return super().moments(rows)
+        latent, variance = self.base.moments(rows)
+        mean, slope = self.output.linearised(latent)
+        return mean, slope**2 * variance
+
     def sample_paths(self, shape: torch.Size) -> Paths:
         return partial(self._restored, self.base.sample_paths(shape))
 
@@ -93,6 +100,9 @@ class Unwarped(_Transformed):
     def __init__(self, base: Process) -> None:
         super().__init__(base, partial(Modulated, linearised=partial(_linearised, base)))
 
+    def variance(self, rows: Rows) -> Tensor:
+        return self.moments(rows)[1] if _are_values(rows) else super().variance(rows)
+
     def explained(self, rows: Rows) -> Factors:
         terms = [
             [
@@ -120,6 +130,10 @@ class Unwarped(_Transformed):
     def _restored(self, latent: Paths, rows: Rows) -> Tensor:
         table = _composition(self.output.inverse, latent, rows.terms, 0)(rows.terms)
         return rows.totals(rows.terms.flatten(table))
+
+
+def _are_values(rows: Rows) -> bool:
+    return rows.terms is rows and not rows.slots
 
 
 def _linearised(latent: Process, rows: Rows) -> list[tuple[Rows, Tensor]]:

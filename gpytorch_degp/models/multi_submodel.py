@@ -29,7 +29,7 @@ class MultiSubmodel(DerivativeModel):
     """Predicts Σ wₖ(x) μₖ(x), where submodel k has all the values and its own group's derivatives.
 
     The weights sum to 1, and are 1 or 0 at the data (Han, Zhang, Song and Zhang 2017). The loss
-    is the mean of the submodels' losses. The full matrix is never formed.
+    is the mean of the submodels' losses. The full matrix of large data is never formed.
 
     Args:
         model: Holds the data and the hyperparameters, which the two models share.

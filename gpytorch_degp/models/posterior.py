@@ -142,11 +142,7 @@ class Posterior(GPyTorchPosterior):
 
     @cached_property
     def _both(self) -> Tensor:
-        def moments(rows: Rows) -> Tensor:
-            found = self._process.mean(rows), self._process.variance(rows)
-            return torch.stack(torch.broadcast_tensors(*found))
-
-        return self._process.in_pieces(moments, self._rows)
+        return self._process.in_pieces(self._process.stacked_moments, self._rows)
 
 
 def noise_table(variances: Tensor, rows: Rows) -> Tensor:

@@ -68,4 +68,6 @@ class OutputTransform(NamedTuple):
 
     def linearised(self, latent: Tensor) -> list[Tensor]:
         """g and g′."""
+        if self.is_linear:
+            return [self.inverse(latent), self.scaling.y_std.expand_as(latent)]
         return elementwise_derivatives(self.inverse, latent, 1)

@@ -125,7 +125,7 @@ def test_fitting_and_checking(kind, short_descents):
 
 
 def test_every_member(short_descents):
-    X, y, G = (part.to(DEVICE) for part in sample(6, 7, f=lambda X: X.sum(-1) ** 2))
+    X, y, G = (part.to(DEVICE) for part in sample(12, 3, f=lambda X: X.sum(-1) ** 2))
     tried = " ".join(dict(quiet_fit(DerivativeGP(X, y, grad=G)).candidates))
     assert all(word in tried for word in ("additive", "along", "learned", "rough", "finer"))
 

@@ -6,7 +6,7 @@ from gpytorch.kernels import MaternKernel
 from gpytorch.priors import GammaPrior
 
 from gpytorch_degp import DerivativeGP, MultiSubmodel, Partial, Trend, gradient, observe
-from gpytorch_degp.solvers import dense
+from gpytorch_degp.fitting import held_out, training_data
 
 from ..helpers import (
     VALUE,
@@ -128,7 +128,9 @@ def test_twins_in_different_groups_cost_little(gap):
 
 
 def test_the_full_matrix_is_never_formed(monkeypatch):
-    monkeypatch.delattr(dense.Dense, "evidence")
+    for module, name in (training_data, "CHEAP_ROWS"), (held_out, "SAMPLE_ROWS"):
+        monkeypatch.setattr(module, name, 9)  # `fit` tries its members on a sample of that size
+    monkeypatch.setattr(training_data, "LEAST_POINTS", 2)
     sizes, factorise = [], torch.linalg.cholesky_ex
     monkeypatch.setattr(
         torch.linalg, "cholesky_ex", lambda K: sizes.append(K.shape) or factorise(K)
@@ -139,7 +141,7 @@ def test_the_full_matrix_is_never_formed(monkeypatch):
     assert sizes == [(9, 9), (3, 6, 6)]
     plain_fit(ensemble, starts=1)
     assert ensemble.posterior(X_TEST).variance.isfinite().all()
-    assert max(size[-1] for size in sizes) == 9
+    assert max(size[-1] for size in sizes) <= 18  # twice the sample, of the 27 rows
 
 
 def test_a_kernel_or_mean_that_is_assigned_to_the_ensemble_is_used():
