@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..data.trust import Trust
 from .held_out import Candidate, ranked
@@ -34,7 +35,8 @@ def fitted_members(
     if plain in fits and len(levels) > 1 and levels.get(0, 0) > QUIET and not trust.rescaled:
         # The likelihood takes a step for noise on the values, as the many slopes all agree.
         alone = from_values(problem, trust).having(trust=trust)
-        fits += screened(problem, [with_noise(problem, alone, {o: DROWNED for o in levels if o})])
+        drowned = with_noise(problem, alone, {order: DROWNED for order in levels if order})
+        fits += screened(problem, [replace(drowned, is_held=True)])
     return [Candidate(problem, fit, sampled=True) for fit in fits]
 
 

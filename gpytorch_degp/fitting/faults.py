@@ -30,7 +30,10 @@ def on_trusted_data(
         return trusting
     # The plain kernel may only have lacked a form that another member has.
     doubting = fitted_members(problem, trust, hints)
-    return doubting if _is_clearly_better(ranked(doubting), ranked(trusting)) else trusting
+    heeding = [
+        each for each in trusting if not each.fit.is_held
+    ]  # that one ignores derivatives too
+    return doubting if _is_clearly_better(ranked(doubting), ranked(heeding)) else trusting
 
 
 def _diagnosis(problem: Problem, check_sign: bool) -> Trust:

@@ -25,7 +25,9 @@ from .objective import Objective
 from .pairs import Changes, Pairs
 
 MOST_ROWS = 3500  # past this, the tables of pairs take too much memory
-SMALL = 700  # rows; so few cost no more than the overhead, even if most are missing
+# Rows of a table that is mostly missing, up to which it still beats L-BFGS-B: for values alone, and
+# with slopes.
+SMALL = 300, 700
 MISSING = 1e40  # the variance of a row that the table has, and the data lacks
 PRIOR_STEPS = 6  # for which one Hessian of the priors will do, as most are normal
 STEP = 1e-4  # for central differences of what is cheap and smooth
@@ -74,7 +76,7 @@ class Informed(Objective):
         return (
             self.likelihood.is_dense
             and not prior.noise.module.follows_kernel
-            and 0 < size <= min(max(3 * len(data), SMALL), MOST_ROWS)
+            and 0 < size <= min(max(3 * len(data), SMALL[data.max_order > 0]), MOST_ROWS)
             and bool(((data.orders == 0) | (data.axes >= 0)).all())
             and len(self._places.unique()) == len(data)
             and all(each.lower_bound == 0 and each.upper_bound.isinf() for each in limits)

@@ -130,7 +130,7 @@ class Objective:
         shares = zip(trust.rescaled, coefficients.tolist(), strict=False)
         rescaled = tuple((source, factor / (1 - share)) for (source, factor), share in shares)
         structure = replace(start.structure, trust=replace(trust, rescaled=rescaled))
-        return Fit(structure, found, loss, converged, len(self.coordinates))
+        return Fit(structure, found, loss, converged, len(self.coordinates), start.is_held)
 
     @property
     def solves_scale(self) -> bool:

@@ -37,6 +37,7 @@ class Fit:
     Attributes:
         loss: Comparable only between fits that were trained on the same rows.
         free: How many numbers the data decided.
+        is_held: Whether training must leave its parameters alone.
     """
 
     structure: Structure
@@ -44,10 +45,12 @@ class Fit:
     loss: float = math.inf
     converged: bool = False
     free: int = 0
+    is_held: bool = False
 
     def having(self, **changes: object) -> "Fit":
         """A start with these changes to the structure."""
-        return Fit(replace(self.structure, **changes), self.parameters)  # type: ignore[arg-type]
+        structure = replace(self.structure, **changes)  # type: ignore[arg-type]
+        return Fit(structure, self.parameters, is_held=self.is_held)
 
     def starting_at(self, changes: Parameters) -> "Fit":
         """A start with these changes to the parameters."""

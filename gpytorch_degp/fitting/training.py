@@ -49,7 +49,7 @@ def trained(
     if problem.progress.best is None:
         problem.progress.best = objective.leader
     chosen = _ranked(objective)[:searches] if len(starts) > searches else list(range(len(starts)))
-    if not (len(objective.coordinates) and effort.evaluations):
+    if starts[0].is_held or not (len(objective.coordinates) and effort.evaluations):
         return objective.result(_ranked(objective)[0], converged=True)
     if isinstance(objective, Informed):
         converged = [newton(objective, i, effort, to_beat) for i in chosen]

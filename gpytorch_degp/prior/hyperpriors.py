@@ -16,7 +16,7 @@ SINGLE_SPREAD = 1.0  # a single input's weight, and not its lengthscale, says ho
 def typical_lengthscale(scaling: Scaling, steepness: Tensor) -> Tensor:
     """`(d,)`: shorter for inputs with a greater share of the squared slopes, `steepness`."""
     logs = -steepness.log() / 4
-    return 0.5 * math.sqrt(len(logs)) * (logs - logs.mean()).exp() * scaling.span / scaling.width
+    return 0.5 * math.sqrt(len(logs)) * (logs - logs.mean()).exp() * (scaling.span / scaling.width)
 
 
 def registered_penalty(model: gpytorch.Module) -> Tensor | float:

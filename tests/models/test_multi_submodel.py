@@ -6,7 +6,7 @@ from gpytorch.kernels import MaternKernel
 from gpytorch.priors import GammaPrior
 
 from gpytorch_degp import DerivativeGP, MultiSubmodel, Partial, Trend, gradient, observe
-from gpytorch_degp.fitting import held_out, training_data
+from gpytorch_degp.fitting import held_out, information, training_data
 
 from ..helpers import (
     VALUE,
@@ -131,6 +131,7 @@ def test_the_full_matrix_is_never_formed(monkeypatch):
     for module, name in (training_data, "CHEAP_ROWS"), (held_out, "SAMPLE_ROWS"):
         monkeypatch.setattr(module, name, 9)  # `fit` tries its members on a sample of that size
     monkeypatch.setattr(training_data, "LEAST_POINTS", 2)
+    monkeypatch.setattr(information, "SMALL", (0, 0))
     sizes, factorise = [], torch.linalg.cholesky_ex
     monkeypatch.setattr(
         torch.linalg, "cholesky_ex", lambda K: sizes.append(K.shape) or factorise(K)
