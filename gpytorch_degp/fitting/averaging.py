@@ -16,7 +16,9 @@ from .training_data import CHEAP_ROWS
 
 EVIDENCE = 2.5  # nats that noise must gain at an order, or else the data is taken as exact
 AVERAGED_ROWS = 3000  # in all the members together; past this, there is only one
-REAL, FAINT = 0.5, 1e-3  # noise may only vary if it is past these shares of the errors and the data
+WORSE = 1.2  # or else the factor by which it must lower the held-out error
+FAINT = 1e-3  # of the data's size; noise and errors under this decide nothing
+REAL = 0.5  # of the held-out error; noise may only vary if it is more
 DROWNED = 10.0  # noise of so many times their size leaves derivatives no say
 NEGLIGIBLE = 0.1  # of the held-out error; so much may the nugget add to it
 
@@ -42,72 +44,76 @@ def fitted_members(
 
 def finished(problem: Problem, tried: list[Candidate], most: int | None) -> list[Candidate]:
     """Those of `tried` that are worth averaging, or at `most` so many; the heaviest first."""
-    kept, rows = ranked(tried)[:most], len(problem.model.data)
-    kept = kept[: max(AVERAGED_ROWS // rows, 1) if problem.model.method.AVERAGES else 1]
-    problem.progress.best = lambda: kept[0].fit
-    leader = _with_needed_noise(problem, _on_all_data(kept[0], alone=len(kept) == 1))
-    # Noise that is far below the held-out errors is only slack for the kernel.
-    levels = noise_levels(problem, leader)
-    is_real = any(level > max(REAL * kept[0].spread(o), FAINT) for o, level in levels.items())
-    if is_real and (varying := _with_varying_noise(problem, leader)):
+    affordable = AVERAGED_ROWS // len(problem.model.data) if problem.model.method.AVERAGES else 1
+    first, *others = ranked(tried)[:most][: max(affordable, 1)]
+    problem.progress.best = lambda: first.fit
+    leader = _with_needed_noise(_on_all_data(first, further=not others))
+    if varying := _with_varying_noise(leader):
         return finished(problem, [Candidate(problem, fit, sampled=True) for fit in varying], most)
-    fits = [leader]
-    for each in (each for each in kept[1:] if levels.keys() <= set(each.structure.noisy)):
+    members, orders = [leader], set(leader.structure.noisy)
+    for each in (each for each in others if orders <= set(each.structure.noisy)):
         # The average only matches the values, or all the data, if every member does.
-        noisy = tuple(o for o in each.structure.noisy if o in levels or (o and levels))
+        noisy = tuple(
+            order for order in each.structure.noisy if order in orders or (order and orders)
+        )
         start = each.fit.having(noisy=noisy)
-        if levels or all(start.structure != fit.structure for fit in fits):
-            same = start.structure == each.structure
-            fits.append(_on_all_data(each, alone=False) if same else _retrained(problem, start))
-    known = {each.fit: each for each in tried if rows <= CHEAP_ROWS}
-    return ranked([known.get(fit) or Candidate(problem, fit) for fit in fits])
+        if orders or all(start.structure != member.structure for member in members):
+            members.append(
+                _on_all_data(each, start=None if noisy == each.structure.noisy else start)
+            )
+    return ranked(members)
 
 
-def _on_all_data(candidate: Candidate, alone: bool) -> Fit:
-    problem, fit = candidate.problem, candidate.fit
-    if not (alone or uses_cheap_likelihood(problem, fit)):
-        return fit
+def _on_all_data(
+    candidate: Candidate, further: bool = False, start: Fit | None = None
+) -> Candidate:
+    """Trained on the model's own likelihood, if it was not; or `further`; or from another `start`."""
+    problem, fit = candidate.problem, start or candidate.fit
+    if not (further or start or uses_cheap_likelihood(problem, fit)):
+        return candidate if len(candidate.view.data) <= CHEAP_ROWS else Candidate(problem, fit)
     is_plain = not (fit.structure.form.used or fit.structure.output_warp)
-    effort = THOROUGH if is_plain else BRISK
-    effort = effort if len(candidate.view.data) <= CHEAP_ROWS else LARGE
+    effort = LARGE if len(candidate.view.data) > CHEAP_ROWS else THOROUGH if is_plain else BRISK
     slack = float(f"{NEGLIGIBLE * candidate.spread(0):.2g}")  # so that any units give the same bits
-    return trained(problem, [fit], effort, cheap=False, nugget_noise=slack)
+    return Candidate(problem, trained(problem, [fit], effort, cheap=False, nugget_noise=slack))
 
 
-def _retrained(problem: Problem, start: Fit) -> Fit:
-    return trained(
-        problem, [start], BRISK if len(problem.data) <= CHEAP_ROWS else LARGE, cheap=False
-    )
+def _with_needed_noise(best: Candidate) -> Candidate:
+    """Without noise at each order where neither the likelihood nor held-out points call for it."""
+    problem, trust = best.problem, best.structure.trust
+    optional = [order for order in optional_noise(problem, trust) if order in best.structure.noisy]
+    is_small = len(problem.data) <= CHEAP_ROWS
+    for orders in [optional, *([order] for order in optional if len(optional) > 1)]:
+        if dropped := set(orders) & set(noisy := best.structure.noisy):
+            start = best.fit.having(noisy=tuple(order for order in noisy if order not in dropped))
+            allowed, effort = (
+                best.fit.loss + EVIDENCE * len(dropped),
+                BRISK if is_small else Effort(0, 0),
+            )
+            fit = trained(problem, [start], effort, cheap=False, to_beat=allowed)
+            quieter, least = Candidate(problem, fit), FAINT * float(best.view.size[0])
+            if fit.loss < allowed and not (
+                is_small and quieter.error > max(WORSE * best.error, least)
+            ):
+                best = quieter
+    return best
 
 
-def _with_needed_noise(problem: Problem, fit: Fit) -> Fit:
-    """`fit` without noise at each order where a likelihood-ratio test does not call for it."""
-    optional = [o for o in optional_noise(problem, fit.structure.trust) if o in fit.structure.noisy]
-    effort = BRISK if len(problem.data) <= CHEAP_ROWS else Effort(0, 0)
-    for orders in [optional, *([o] for o in optional if len(optional) > 1)] if optional else []:
-        if left := set(orders) & set(fit.structure.noisy):
-            start = fit.having(noisy=tuple(o for o in fit.structure.noisy if o not in left))
-            allowed = fit.loss + EVIDENCE * len(left)
-            quieter = trained(problem, [start], effort, cheap=False, to_beat=allowed)
-            fit = quieter if quieter.loss < allowed else fit
-    return fit
-
-
-def _with_varying_noise(problem: Problem, leader: Fit) -> list[Fit]:
+def _with_varying_noise(leader: Candidate) -> list[Fit]:
     """Every member afresh, if noise that varies beats `leader` by the BIC; or none."""
-    structure, trust = leader.structure, leader.structure.trust
-    wide = problem.view(trust).likelihood.is_wide
-    if structure.varying or wide or not problem.learns_noise:
+    problem, structure = leader.problem, leader.structure
+    settled = structure.varying or leader.fit.is_held or not problem.learns_noise
+    levels = {} if settled or leader.view.likelihood.is_wide else noise_levels(problem, leader.fit)
+    # Noise that is far below the held-out errors is only slack for the kernel.
+    if not any(level > max(REAL * leader.spread(o), FAINT) for o, level in levels.items()):
         return []
-    plain = pilot(problem, trust)
-    flat = problem.values_for(problem.model.likelihood, drift=0)
-    needed = (
-        screened(problem, [leader])[0].loss
-        - EVIDENCE
-        - problem.data.dim * math.log(len(problem.data))
-    )
-    starts = [fit.having(varying=True).starting_at(flat) for fit in (plain, leader)]
+    price = EVIDENCE + problem.data.dim * math.log(len(problem.data))
+    needed = screened(problem, [leader.fit])[0].loss - price
     # A warp of the output may only have stood in for it, so the plain kernel has its chance too.
+    flat, fits = (
+        problem.values_for(problem.model.likelihood, drift=0),
+        (pilot(problem, structure.trust), leader.fit),
+    )
+    starts = [fit.having(varying=True).starting_at(flat) for fit in fits]
     if all(trained(problem, [start], BRISK, to_beat=needed).loss > needed for start in starts):
         return []
     return member_fits(problem, trained(problem, starts[:1]))

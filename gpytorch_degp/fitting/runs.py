@@ -48,7 +48,7 @@ def with_suspect_runs(problem: Problem, trust: Trust) -> Trust:
         if not 0 < gross.sum() <= math.ceil(MAX_SHARE * points):
             if attempt:
                 break
-            gross = _worst(distances, count)
+            gross = _worst(distances, math.ceil(count / 3))  # more points make a sharper judge
         left_out = gross
     return trust
 

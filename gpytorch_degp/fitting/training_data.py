@@ -26,6 +26,7 @@ LEAST_POINTS, MOST_POINTS = (
     14,
     150,
 )  # fewer say little, and the work per pair soon outweighs the rows'
+FEW_ZEROS = 1 / 3  # of one input's slopes, or of one order's rows
 BITS = 32  # far below the nugget, and far above what a change of units disturbs
 
 
@@ -149,7 +150,7 @@ class TrainingData:
             weights=None if weights is None else _rounded(weights),
             points=_rounded(scaling.unit_points(data.points)),
             rays=_rounded(rays / rays.norm(dim=-1, keepdim=True)),
-            values=_rounded(data.values, -8),
+            values=_rounded(data.values, -4),
             variances=_rounded(data.variances),
         )
 
@@ -190,6 +191,11 @@ def _informative(data: Dataset, sizes: Tensor, wide: bool) -> Tensor:
     """
     is_value, stated = data.orders == 0, data.variances > 0
     varying = data.values.abs() > ROUNDING * sizes
+    # A few zeros among others, as a failed run leaves, cannot make it collapse.
+    sources = data.orders.where(data.axes < 0, SUMS + 1 + data.axes)
+    shares = sizes.new_zeros(SUMS + 1 + data.dim)
+    shares.scatter_reduce_(0, sources, (~varying).to(sizes), "mean", include_self=False)
+    varying |= shares[sources] < FEW_ZEROS
     offsets = data.values[is_value] - data.values[is_value][:1]
     varying[is_value] = (offsets.abs() > ROUNDING * sizes[is_value]).any()
     if wide and varying.any():  # the span solver needs every row

@@ -131,7 +131,7 @@ def test_the_full_matrix_is_never_formed(monkeypatch):
     for module, name in (training_data, "CHEAP_ROWS"), (held_out, "SAMPLE_ROWS"):
         monkeypatch.setattr(module, name, 9)  # `fit` tries its members on a sample of that size
     monkeypatch.setattr(training_data, "LEAST_POINTS", 2)
-    monkeypatch.setattr(information, "SMALL", (0, 0))
+    monkeypatch.setattr(information, "MOST_ROWS", 9)
     sizes, factorise = [], torch.linalg.cholesky_ex
     monkeypatch.setattr(
         torch.linalg, "cholesky_ex", lambda K: sizes.append(K.shape) or factorise(K)
