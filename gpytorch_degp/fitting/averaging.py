@@ -103,8 +103,10 @@ def _with_varying_noise(leader: Candidate) -> list[Fit]:
     problem, structure = leader.problem, leader.structure
     settled = structure.varying or leader.fit.is_held or not problem.learns_noise
     levels = {} if settled or leader.view.likelihood.is_wide else noise_levels(problem, leader.fit)
-    # Noise that is far below the held-out errors is only slack for the kernel.
-    if not any(level > max(REAL * leader.spread(o), FAINT) for o, level in levels.items()):
+    # Noise that is far below the held-out errors is only slack for the kernel. A kernel that is
+    # given may lack f's form, and then needs so much slack that one order alone proves nothing.
+    real = [level > max(REAL * leader.spread(order), FAINT) for order, level in levels.items()]
+    if not (any(real) and (problem.chooses_kernel or all(real))):
         return []
     price = EVIDENCE + problem.data.dim * math.log(len(problem.data))
     needed = screened(problem, [leader.fit])[0].loss - price
