@@ -8,7 +8,7 @@ from ..data.trust import Trust
 from .held_out import Candidate, ranked
 from .members import member_fits
 from .optimisers import Effort
-from .plain import from_values, pilot, plain_fit
+from .plain import from_values, pilot, plain_fit, tied_to_slopes
 from .problem import Fit, Parameters, Problem
 from .starts import QUIET, noise_levels, optional_noise, with_noise
 from .training import BRISK, LARGE, THOROUGH, screened, trained, uses_cheap_likelihood
@@ -33,6 +33,8 @@ def fitted_members(
     fits = member_fits(problem, plain)
     if plain in fits and may_be_noisy:  # it may lie far from where the noisy one settles
         fits.insert(0, plain_fit(problem, trust, False, hints))
+    if plain in fits and problem.chooses_kernel and problem.view(trust).likelihood.is_wide:
+        fits.append(tied_to_slopes(problem, trust))  # so many free lengthscales can overfit
     levels = noise_levels(problem, plain)
     if plain in fits and len(levels) > 1 and levels.get(0, 0) > QUIET and not trust.rescaled:
         # The likelihood takes a step for noise on the values, as the many slopes all agree.
@@ -67,7 +69,7 @@ def finished(problem: Problem, tried: list[Candidate], most: int | None) -> list
 def _on_all_data(
     candidate: Candidate, further: bool = False, start: Fit | None = None
 ) -> Candidate:
-    """Trained on the model's own likelihood, if it was not; or `further`; or from another `start`."""
+    """Trained on the model's own likelihood if it was not, or `further`, or from a new `start`."""
     problem, fit = candidate.problem, start or candidate.fit
     if not (further or start or uses_cheap_likelihood(problem, fit)):
         return candidate if len(candidate.view.data) <= CHEAP_ROWS else Candidate(problem, fit)

@@ -15,8 +15,10 @@ from .starts import (
     typical,
     with_any_noise,
 )
-from .training import ROUGH, evolved, trained, with_levels_related
+from .training import ROUGH, evolved, screened, trained, with_levels_related
 from .training_data import CHEAP_ROWS
+
+TIED = [0.1 * 1.35**k for k in range(16)]  # stretches to try
 
 
 def pilot(problem: Problem, trust: Trust) -> Fit:
@@ -53,6 +55,13 @@ def from_values(problem: Problem, trust: Trust) -> Fit:
     """The `pilot` of the values alone."""
     orders = problem.data.orders.unique().tolist()
     return pilot(problem, replace(trust, ignored=tuple(Source(o) for o in orders if o)))
+
+
+def tied_to_slopes(problem: Problem, trust: Trust) -> Fit:
+    """With lengthscales that are inversely as the slopes, so that only their size is learned."""
+    guess = typical(problem, simplest(problem, trust), power=2)
+    starts = [replace(stretched(problem, guess, factor), is_held=True) for factor in TIED]
+    return replace(screened(problem, starts)[0], free=1)
 
 
 def _plain_starts(problem: Problem, trust: Trust) -> list[Fit]:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import stress
 from gpytorch_degp import DerivativeGP
 
 from ..helpers import close, moments, normal, plain_fit, quiet_fit, rmse, sample, tensor, uniform
@@ -86,3 +87,16 @@ def test_predict_warns_once_if_nothing_has_trained_the_model(recwarn):
     for each in model, model, trained:
         each.predict(X)
     assert ["never fitted" in str(each.message) for each in recwarn] == [True]
+
+
+def test_lengthscales_that_follow_the_slopes_serve_very_many_inputs():
+    def f(X):
+        return (3 * X[:, 0] * X[:, 1]).sin() + (X.mean(-1) * 500**0.5 / 2).cos()
+
+    (X, y, G), (test, truth, _) = sample(15, 500, f=f), sample(200, 500, 1, f)
+    plain_fit(model := DerivativeGP(X, y, grad=G, noise="exact"))
+    assert rmse(model, test, truth) < 0.3 * truth.std()
+
+
+def test_gradients_that_are_noise_do_not_excuse_a_member_that_fits_the_values_by_chance():
+    assert stress.verdicts_on(153) == ["judged"]

@@ -58,7 +58,7 @@ def test_repeatable_and_leaves_the_random_state_alone(kind):
 @KINDS
 def test_the_report_gives_the_models_loss_at_a_minimum(kind):
     model = plain(kind)
-    report = quiet_fit(model)
+    report = quiet_fit(model, consider=())  # the members of an average stop a little sooner
     assert report.converged and report.evaluations > 5 and (report.noise, report.warp) == ({}, None)
     close(model.loss(), report.loss)
     for parameter in *model.covar_module.parameters(), *model.mean_module.parameters():
