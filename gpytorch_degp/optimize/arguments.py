@@ -1,5 +1,7 @@
 """Evaluations as users give them, checked once."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -43,13 +45,21 @@ def evaluations_of(
     old = [earlier.values, earlier.slopes]
     if m != len(earlier.equal):
         old = [np.full((len(earlier), 1 + m, *shape), np.nan) for shape in ((), (d,))]
-    return History(
-        np.vstack([earlier.X, points]),
-        np.vstack([old[0], values]),
-        np.vstack([old[1], np.concatenate(slopes, 1)]),
-        np.isin(np.arange(m), equalities),
-        earlier.width,
+    return replace(
+        earlier,
+        X=np.vstack([earlier.X, points]),
+        values=np.vstack([old[0], values]),
+        slopes=np.vstack([old[1], np.concatenate(slopes, 1)]),
+        equal=np.isin(np.arange(m), equalities),
     )
+
+
+def positive(**numbers: float | None) -> list[float | None]:
+    """Each of the options, which may also be zero or missing."""
+    for name, number in numbers.items():
+        if number is not None and not (np.ndim(number) == 0 and number >= 0):
+            raise ValueError(f"{name} is {number!r}; expected one positive number.")
+    return [None if number is None else float(number) for number in numbers.values()]
 
 
 def _shaped(data: ArrayLike, name: str, shape: tuple[int, ...], optional: bool) -> NDArray:

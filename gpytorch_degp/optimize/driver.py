@@ -13,8 +13,12 @@ from ..arguments.arrays import ArrayLike
 from ..fitting.progress import progress_bar
 from .arguments import as_array
 from .constraints import constraints_of, evaluated
+from .keeping import Keeper
 from .optimizer import Optimizer
 from .result import Result
+
+BUDGET_NAMES = "max_evaluations", "maxfun", "maxiter"
+STOPPED = {"success": False, "status": 99, "message": "The search was stopped."}
 
 
 def minimize(
@@ -27,6 +31,11 @@ def minimize(
     constraints: Any = (),
     max_evaluations: int | None = None,
     search: Literal["global", "local"] = "global",
+    tol: float | None = None,
+    gtol: float | None = None,
+    constraint_tol: float | None = None,
+    x_scale: ArrayLike = None,
+    max_step: float | None = None,
     callback: Callable[..., Any] | None = None,
     progress: bool = True,
     seed: int = 0,
@@ -45,50 +54,87 @@ def minimize(
         jac: A function for the gradient, if `fun` only gives the value.
         bounds: SciPy's `Bounds`, or a (lower, upper) pair for each input.
         constraints: As for SciPy, each with its `jac`. They are called once at each point of `fun`.
+            Linear ones, and any with `keep_feasible`, are met before `fun` is called.
         max_evaluations: A global search uses them all: by default 20 + 10d. A local one stops
             when it has converged, and by default after 100 + 50d.
         search: `"local"` descends from `x0`, as does any search without finite bounds.
+        tol, gtol, constraint_tol, x_scale, max_step: As for `Optimizer`.
         callback: Called after each evaluation, as `callback(intermediate_result)` or with the best
             x. It may raise `StopIteration`.
         progress: Whether to show a progress bar after five seconds, in a terminal or a notebook.
         seed: For the random choices.
-        options: SciPy's `maxiter` and `maxfun` stand for `max_evaluations`.
+        options: SciPy's `maxiter` and `maxfun` stand for `max_evaluations`, and `ftol` for `tol`.
+            They may also be in a dict, as `options={"maxiter": 30}`.
     """
-    limits, args = constraints_of(constraints), args if isinstance(args, tuple) else (args,)
-    optimizer = Optimizer(bounds, x0, search=search, seed=seed)
+    options |= options.pop("options", None) or {}
+    settings = {
+        "search": search,
+        "seed": seed,
+        "tol": options.pop("ftol", tol),
+        "gtol": gtol,
+        "constraint_tol": constraint_tol,
+        "x_scale": x_scale,
+        "max_step": max_step,
+    }
+    settings |= {name: options.pop(name) for name in settings.keys() & options.keys()}
+    optimizer, args = (
+        Optimizer(bounds, x0, **settings),
+        args if isinstance(args, tuple) else (args,),
+    )
     budget = optimizer._budget = _budget(optimizer, max_evaluations, options)
+    loop = _Loop(optimizer, lambda x: _value_and_gradient(fun, jac, x, args), constraints)
     with progress_bar(progress, "minimize", " evaluations", budget) as bar:
         try:
-            while len(optimizer.history) < budget and len(asked := optimizer.ask()):
-                value, slope = _value_and_gradient(fun, jac, asked[0], args)
-                found: Any = ()
-                if limits and np.isfinite(value):
-                    *found, equal = evaluated(limits, asked[0])
-                    optimizer._equalities = np.flatnonzero(equal).tolist()
-                optimizer.tell(asked[0], value, slope, *found)
-                bar.set_postfix(best=(result := optimizer.result()).fun, refresh=False)
+            while len(optimizer.history) < budget and loop.advance():
+                bar.set_postfix(best=(result := loop.result()).fun, refresh=False)
                 bar.update()
-                if callback is not None:
-                    _call(callback, result)
-        except (StopIteration, KeyboardInterrupt):
-            return _final(optimizer, success=False, status=99, message="The search was stopped.")
+                if callback is not None and _stops(callback, result):
+                    return loop.final(**STOPPED)
+        except KeyboardInterrupt:
+            return loop.final(**STOPPED)
         except Exception as error:
-            error.result = _final(optimizer, success=False)  # type: ignore[attr-defined]
+            error.result = loop.final(**STOPPED)  # type: ignore[attr-defined]
             error.add_note("The evaluations so far are in this exception's attribute `result`.")
             raise
-    return _final(optimizer)
+    return loop.final()
 
 
-def _final(optimizer: Optimizer, **changes: Any) -> Result:
-    optimizer._pending.clear()  # a run that was cut short will never be told
-    result = optimizer.result()
-    result.update(changes, optimizer=optimizer)
-    return result
+class _Loop:
+    """Runs the user's functions for an optimizer, whose constraints are all c ≥ 0 or c = 0."""
+
+    def __init__(self, optimizer: Optimizer, objective: Callable, constraints: Any) -> None:
+        self.optimizer, self.objective = optimizer, objective
+        self.limits, self.signs = constraints_of(constraints), np.empty((0, 0))
+        self.keeper = Keeper(self.limits, optimizer._box)
+
+    def advance(self) -> bool:
+        """One evaluation, unless the search has ended."""
+        optimizer = self.optimizer
+        if not len(asked := optimizer.ask()):
+            return False
+        optimizer._move_last(x := self.keeper.nearest(asked[0]))
+        value, slope = self.objective(x)
+        found: list[NDArray] = []
+        if self.limits and np.isfinite(value):
+            *found, equal, _, self.signs = evaluated(self.limits, x)
+            optimizer._equalities = np.flatnonzero(equal).tolist()
+        optimizer.tell(x, value, slope, *found)
+        return True
+
+    def result(self) -> Result:
+        result = self.optimizer.result()
+        result.multipliers = result.multipliers @ self.signs[: len(result.multipliers)]
+        return result
+
+    def final(self, **changes: Any) -> Result:
+        self.optimizer._pending.clear()  # a run that was cut short will never be told
+        (result := self.result()).update(changes, optimizer=self.optimizer)
+        return result
 
 
 def _budget(optimizer: Optimizer, max_evaluations: int | None, options: dict[str, Any]) -> int:
     d = optimizer.history.X.shape[1]
-    given = max_evaluations, options.pop("maxfun", None), options.pop("maxiter", None)
+    given = max_evaluations, *(options.pop(name, None) for name in BUDGET_NAMES)
     budget = next(
         (n for n in given if n is not None), 20 + 10 * d if optimizer._explores else 100 + 50 * d
     )
@@ -111,8 +157,12 @@ def _value_and_gradient(fun: Callable, jac: Any, x: NDArray, args: tuple) -> tup
     return value.item(), slope
 
 
-def _call(callback: Callable, result: Result) -> None:
-    if set(signature(callback).parameters) == {"intermediate_result"}:
-        callback(intermediate_result=result)
-    else:
-        callback(result.x)
+def _stops(callback: Callable, result: Result) -> bool:
+    try:
+        if set(signature(callback).parameters) == {"intermediate_result"}:
+            callback(intermediate_result=result)
+        else:
+            callback(result.x)
+    except StopIteration:
+        return True
+    return False

@@ -31,7 +31,7 @@ EQUALITY_BAND = 0.02  # of a constraint's spread; the descent closes the rest
 
 def thinned(history: History, spacing: float = SPACING, max_rows: int = MAX_ROWS) -> NDArray:
     """The numbers of some points in the unit box: the best, and then each furthest from those."""
-    (d, best), usable = (history.X.shape[1], history.best), ~history.failed
+    (d, best), usable = (history.X.shape[1], history.best), history.usable
     chosen, gaps = [], np.where(usable, np.inf, 0)
     while best is not None and gaps[best] > spacing * d**0.5:
         chosen.append(best)

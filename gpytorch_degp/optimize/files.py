@@ -4,57 +4,43 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ..storage.contents import Contents, check_version
 from ..storage.files import read, restored, saved_form, write
 from .box import Box
 from .history import History
-from .local import Descent, Pending
+from .local import Descent
+from .merit import Merit
+from .search import Pending, Search, Tolerances
 from .taylor import Settings
 
 FORMAT, VERSION = "gpytorch_degp.optimize", 2
 
-# The schema. A key is the name of an entry in the file, and never changes. Its value is the
-# attribute that holds the entry. A new entry needs a new `VERSION`, and a default for older files.
-OPTIMIZER = {
-    "x0": "_x0",
-    "explores": "_explores",
-    "equalities": "_equalities",
-    "budget": "_budget",
-    "seed": "_seed",
-    "finished": "_finished",
-    "ended": "_ended",
-    "last": "_last",
-    "exhausted": "_exhausted",
-    "modelled": "_modelled",
+# The schema: the entries of an optimizer, each of which is its attribute of that name with an
+# underscore; and those of its parts. Any change needs a new `VERSION`, and a migration.
+OPTIMIZER = (
+    "box x0 explores equalities budget seed tolerances pending search ends retried last exhausted "
+    "modelled"
+)
+PARTS: dict[type, str] = {
+    Box: "lower upper width",
+    History: "X values slopes equal width doubted noise slope_noise constraint_tol",
+    Tolerances: "tol gtol max_step",
+    Pending: "point centre gain",
+    Search: "descent tried gains probes stride surprises is_stalled bias stalls has_retreated "
+    "outcome",
+    Descent: "centre scale radius length merit pairs wild poles settings noise_level",
+    Merit: "penalty norms multipliers",
+    Settings: "reach power noise",
 }
-PARTS: dict[type, dict[str, str]] = {
-    Box: {"lower": "lower", "upper": "upper", "origin": "origin", "width": "width"},
-    History: {"X": "X", "values": "values", "slopes": "slopes", "equal": "equal"},
-    Pending: {"point": "point", "centre": "centre", "gain": "gain"},
-    Settings: {"reach": "reach", "power": "power", "noise": "noise"},
-    Descent: {
-        "centre": "centre",
-        "radius": "radius",
-        "length": "length",
-        "penalty": "penalty",
-        "noise_level": "noise_level",
-        "pairs": "pairs",
-        "norms": "norms",
-    },
-}
+KINDS = {kind.__name__: kind for kind in PARTS}
 
 
 def write_optimizer(optimizer: Any, path: str | os.PathLike) -> None:
-    descent = optimizer._descent
-    state = {name: getattr(optimizer, attribute) for name, attribute in OPTIMIZER.items()} | {
-        "box": _entries(optimizer._box),
-        "history": _entries(optimizer.history),
-        "pending": list(map(_entries, optimizer._pending)),
-        "descent": descent
-        and _entries(descent) | {"settings": list(map(_entries, descent.settings))},
-    }
+    state = {name: getattr(optimizer, f"_{name}") for name in OPTIMIZER.split()}
+    state = _entries(state | {"history": optimizer.history})
     model = optimizer._model and saved_form(optimizer._model)
     write({"format": FORMAT, "version": VERSION, "state": state, "model": model}, path, _attributes)
 
@@ -71,25 +57,53 @@ def read_optimizer(path: str | os.PathLike) -> dict[str, Any]:
 
 
 def _attributes(found: Contents) -> dict[str, Any]:
-    state = {name.lstrip("_"): entry for name, entry in found["state"].items()}  # as in format 1
-    box, descent = _built(Box, state["box"]), state["descent"]
-    if descent:
-        descent = _built(
-            Descent, descent, settings=[_built(Settings, s) for s in descent["settings"]]
-        )
-    return {attribute: state[name] for name, attribute in OPTIMIZER.items()} | {
-        "_box": box,
-        "history": _built(History, state["history"], width=box.ranges),
-        "_pending": [_built(Pending, each) for each in state["pending"]],
-        "_descent": descent,
-        "_model": found["model"] and restored(found["model"]),
+    state = _built(found["state"])
+    state = _from_format_1(state) if found["version"] == 1 else state
+    model = found["model"] and restored(found["model"])
+    own = {f"_{name}": state[name] for name in OPTIMIZER.split()}
+    return own | {"history": state["history"], "_model": model}
+
+
+def _entries(thing: Any) -> Any:
+    if names := PARTS.get(type(thing)):
+        entries = {name: _entries(getattr(thing, name)) for name in names.split()}
+        return entries | {"part": type(thing).__name__}
+    if isinstance(thing, dict):
+        return {key: _entries(each) for key, each in thing.items()}
+    if isinstance(thing, list | tuple):
+        return type(thing)(map(_entries, thing))
+    return thing.item() if isinstance(thing, np.generic) else thing
+
+
+def _built(thing: Any) -> Any:
+    """The inverse of `_entries`."""
+    if isinstance(thing, dict):
+        entries = {key: _built(each) for key, each in thing.items() if key != "part"}
+        return KINDS[thing["part"]](**entries) if "part" in thing else entries
+    if isinstance(thing, list | tuple):
+        return type(thing)(map(_built, thing))
+    return thing.numpy() if isinstance(thing, Tensor) else thing
+
+
+def _from_format_1(state: Contents) -> Contents:
+    """That had no tolerances, and one scale for each input."""
+    old = {name.lstrip("_"): entry for name, entry in state.items()}
+    box = Box(*(old["box"][name] for name in ("lower", "upper", "width")))
+    history = History(
+        **{k: old["history"][k] for k in ("X", "values", "slopes", "equal")}, width=box.width
+    )
+    search = None
+    if descent := old["descent"]:
+        kept = {name: descent[name] for name in ("centre", "radius", "length", "pairs")}
+        settings = [Settings(each["reach"], each["power"]) for each in descent["settings"]]
+        merit = Merit(descent["penalty"], np.array(descent["norms"] or 1.0))
+        search = Search(Descent(**kept, scale=box.width[box.free], merit=merit, settings=settings))
+    return old | {
+        "box": box,
+        "history": history,
+        "tolerances": Tolerances(),
+        "pending": [Pending(**each) for each in old["pending"]],
+        "search": search,  # if it had ended, it now checks that that was a minimum
+        "ends": {},
+        "retried": [],
     }
-
-
-def _entries(part: Any) -> Contents:
-    return {name: getattr(part, attribute) for name, attribute in PARTS[type(part)].items()}
-
-
-def _built(kind: type, entries: Contents, **others: Any) -> Any:
-    own = {attribute: entries[name] for name, attribute in PARTS[kind].items()}
-    return kind(**{k: v.numpy() if isinstance(v, Tensor) else v for k, v in own.items()}, **others)

@@ -1,6 +1,7 @@
 """The search as `ask` and `tell`."""
 
 import os
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -8,18 +9,19 @@ from numpy.typing import NDArray
 
 from ..arguments.arrays import ArrayLike
 from ..models import MultiOutputGP
-from .arguments import as_array, evaluations_of
-from .box import box_of
+from .arguments import as_array, evaluations_of, positive
+from .box import FIRST_STEP, box_of
 from .exploring import FIRST_DESIGN, furthest, global_model, is_beside, most_promising, thinned
 from .files import read_optimizer, write_optimizer
 from .history import History
-from .local import FIRST_RADIUS, Descent, Pending, Step, is_promising
-from .result import Result, result_of
+from .local import Descent, Step, is_promising
+from .result import Result, is_as_good_as_any, result_of
+from .search import Pending, Search, Tolerances
 
 # Of the spread of the better half of the values. With less to gain, a descent knows its depth.
 SETTLED = 1e-3
 EXPLORING_LEAD = 2.0  # over a step's gain, since further steps would follow that one
-MATCHING = 1e-3  # of the range; a pending point that was rounded for a simulator is still that one
+MATCHING = 1e-3  # of the width; a pending point that was rounded for a simulator is still that one
 
 
 class Optimizer:
@@ -34,6 +36,14 @@ class Optimizer:
         search: `"local"` only descends, as does any search without finite bounds on all inputs.
         equalities: The numbers of the constraints that are c = 0. The others are c ≥ 0.
         max_evaluations: If it is known, a global search gives the last ones to the descent.
+        tol: A descent ends once the objective has less than this left to gain.
+        gtol: It also ends once no slope of the Lagrangian is over this. By default, that must be
+            under 1e-5, and under 1e-5 of the steepest that each input has been; and it goes on for
+            three more digits while they come quickly.
+        constraint_tol: By how much a constraint may be missed; by default about 1e-6.
+        x_scale: A change that matters in each input, `(d,)` or one number. The first step is about
+            that long. By default it is a quarter of the input's range, or else 1.
+        max_step: The greatest length of a descent's step, in the inputs' own units.
         seed: For the random choices. The global random state is neither used nor changed.
 
     Attributes:
@@ -48,20 +58,26 @@ class Optimizer:
         search: Literal["global", "local"] = "global",
         equalities: ArrayLike = (),
         max_evaluations: int | None = None,
+        tol: float | None = None,
+        gtol: float | None = None,
+        constraint_tol: float | None = None,
+        x_scale: ArrayLike = None,
+        max_step: float | None = None,
         seed: int = 0,
     ) -> None:
         if search not in ("global", "local"):
             raise ValueError(f'search is {search!r}; expected "global" or "local".')
-        self._box = box_of(bounds, x0)
+        self._box, explorable = box_of(bounds, x0, x_scale)
         self._x0 = None if x0 is None else self._box.clipped(as_array(x0, "x0").ravel()).tolist()
-        self._explores = search == "global" and self._box.is_finite
+        self._explores = search == "global" and explorable
         self._equalities = np.ravel(equalities).astype(int).tolist()
         self._budget, self._seed = max_evaluations and int(max_evaluations), int(seed)
-        self.history = History.empty(self._box.ranges)
+        self._tolerances = Tolerances(*positive(tol=tol, gtol=gtol, max_step=max_step))
+        self.history = History.empty(self._box.width, *positive(constraint_tol=constraint_tol))
         self._pending: list[Pending] = []
-        self._descent: Descent | None = None
-        self._finished = False  # whether the descent has converged
-        self._ended: list[int] = []  # the points at which descents have ended
+        self._search: Search | None = None
+        self._ends: dict[int, str] = {}  # the outcome at each run where a descent has ended
+        self._retried: list[int] = []  # the runs that one had left behind, and came back to
         self._last = "start"  # the kind of the last result
         self._model: MultiOutputGP | None = None
         self._exhausted = False  # whether the model last saw no promise in any new place
@@ -74,13 +90,13 @@ class Optimizer:
 
     @property
     def converged(self) -> bool:
-        """Whether a local search has nothing left to gain. A global one can always go on."""
-        return self._finished and not self._explores
+        """Whether a local search has ended with a success. A global one can always go on."""
+        return self._has_ended and not self._explores and self.result().success
 
     def ask(self, q: int = 1) -> NDArray:
         """q points to evaluate, `(q, d)`, which are pending until they are told.
 
-        If a local search finds that it has `converged`, there are none.
+        If a local search finds that it has ended, there are none, and `result` says why.
         """
         if not isinstance(q, int | np.integer) or q < 1:
             raise ValueError(f"q is {q!r}; expected 1 or more.")
@@ -110,20 +126,26 @@ class Optimizer:
         self.history = evaluations_of(
             self.history, self._equalities, X, y, grad, constraints, jacobian
         )
-        scaled = self._box.scaled(self.history)
-        for new in range(before, len(scaled)):
-            asked = self._answered(self.history.X[new])
-            if self._descent and asked and asked.centre is not None:
-                self._descent.update(scaled, asked.centre, new, asked.gain)
-                self._last = "step" if self._descent.centre == new else "misstep"
-            elif self._is_new_centre(scaled, new):
-                self._finished, self._last = False, "find" if asked and new else "start"
+        for new in range(before, len(self.history)):
+            asked, search = self._answered(self.history.X[new]), self._search
+            if search and asked and asked.centre is not None:
+                found = search.update(
+                    self._free_history,
+                    self._box.inputs(self._box.free),
+                    asked.centre,
+                    new,
+                    asked.gain,
+                )
+                self.history = replace(self.history, **found)
+                self._last = "step" if search.descent.centre == new or search.probes else "misstep"
+            elif self._is_new_centre(new):
+                self._last = "find" if asked and new else "start"
             else:
                 self._last = "miss"
 
     def result(self) -> Result:
         """The best point so far, as `minimize` gives it."""
-        return result_of(self.history, self._box, self.converged, self._explores)
+        return result_of(self.history, self._box, self._ends, self._tolerances.gtol)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the whole state, pending points included, to a file that holds no code."""
@@ -136,63 +158,83 @@ class Optimizer:
         vars(optimizer).update(read_optimizer(path))
         return optimizer
 
+    @property
+    def _free_history(self) -> History:
+        return self.history.inputs(self._box.free)
+
+    @property
+    def _has_ended(self) -> bool:
+        return bool(self._search and self._search.outcome)
+
+    def _move_last(self, x: NDArray) -> None:
+        """For a caller that could not run the last point that it asked for, but one near it."""
+        if self._pending[-1].point == self._x0:
+            self._x0 = x.tolist()
+        self._pending[-1].point = x.tolist()
+
     def _answered(self, x: NDArray) -> Pending | None:
         gaps = (np.abs(self.pending - x) / self._box.width).max(-1)
         return self._pending.pop(int(gaps.argmin())) if (gaps < MATCHING).any() else None
 
-    def _is_new_centre(self, history: History, new: int) -> bool:
+    def _is_new_centre(self, new: int) -> bool:
         """Moves the descent to a better point. Within its region, it keeps what it has learnt."""
-        if self._descent and not self._finished and self._descent.holds(history, new):
-            return self._descent.takes(history, new)
+        history, search = self._free_history, self._search
+        if search and not search.outcome and search.descent.holds(history, new):
+            return not search.probes and search.descent.takes(history, new)
         if promising := is_promising(history, new):
-            self._start_at(history, new)
+            self._start_at(new)
         return promising
 
-    def _start_at(self, history: History, centre: int) -> None:
-        self._descent, self._finished = Descent.starting(history, centre), False
+    def _start_at(self, centre: int) -> None:
+        self._search = Search(
+            Descent.starting(self._free_history, self._box.inputs(self._box.free), centre)
+        )
         self._pending = [Pending(each.point) for each in self._pending]
 
     def _proposal(self) -> Pending | None:
-        box, history = self._box, self._box.scaled(self.history)
-        taken = np.vstack([self.history.X, self.pending])
+        box, taken = self._box, np.vstack([self.history.X, self.pending])
         if self._x0 and not (taken == self._x0).all(-1).any():
             return Pending(self._x0)
         if not len(taken):
             return Pending(box.middle.tolist())
-        rng, taken = np.random.default_rng([self._seed, len(taken)]), box.unit(taken)
-        step = self._step(history, taken)
-        if self._explores and self._has_turn_to_explore(history, step):
-            point, promise = self._explored(history, taken, rng)
+        rng, step = np.random.default_rng([self._seed, len(taken)]), self._step()
+        if self._explores and self._has_turn_to_explore(self.history, step):
+            point, promise = self._explored(box.scaled(self.history), box.unit(taken), rng)
             if step is None or promise > EXPLORING_LEAD * step.gain:
                 return Pending(box.point(point).tolist())
-        if step and self._descent:
-            return Pending(box.point(step.point).tolist(), self._descent.centre, step.gain)
-        return None if self._finished else Pending(box.point(self._probe(taken, rng)).tolist())
-
-    def _step(self, history: History, taken: NDArray) -> Step | None:
-        """The descent's next step, unless it has converged or is waiting for its last."""
-        waiting = any(each.centre is not None for each in self._pending)
-        if self._finished or waiting or not self._descent:
+        if step and self._search:
+            return Pending(box.filled(step.point).tolist(), self._search.descent.centre, step.gain)
+        if self._has_ended or not box.free.any():
             return None
-        step, box = self._descent.step(history, *self._box.limits), self._box
-        self._finished = not step or (taken == box.unit(box.point(step.point))).all(-1).any()
-        if step and self._explores:  # where f is 0, rounding alone would never end it
-            self._finished |= step.gain < np.finfo(float).eps * np.ptp(history.y[~history.failed])
-        if self._finished and (best := history.best) is not None and best not in self._ended:
-            self._ended += [self._descent.centre, best]
-            if np.linalg.norm(history.X[best] - history.X[self._descent.centre]) > MATCHING:
-                self._start_at(history, best)
-                return self._step(history, taken)  # it ended above a point that it had left behind
-        return None if self._finished else step
+        return Pending(box.filled(self._probe(taken[:, box.free], rng)).tolist())
+
+    def _step(self) -> Step | None:
+        """The descent's next step, unless it has ended or is waiting for its last."""
+        search, box, history = self._search, self._box, self.history
+        if not search or search.outcome or any(each.centre is not None for each in self._pending):
+            return None
+        if step := search.step(self._free_history, box.inputs(box.free), self._tolerances):
+            return step
+        self._ends[end := search.descent.centre] = search.outcome
+        best = history.best
+        if best is None or best in self._retried or not history.feasible[best]:
+            return None
+        if any(is_as_good_as_any(history, box, run) for run in {end, *self._ends}):
+            return None
+        self._retried.append(best)
+        self._start_at(best)  # it ended above a point that it had left behind
+        return self._step()
 
     def _has_turn_to_explore(self, history: History, step: Step | None) -> bool:
         """Each search goes on while it pays. The last evaluations are the descent's."""
         if step is None:
             return True
         left = (self._budget or np.inf) - len(history) - len(self._pending)
-        if left <= history.X.shape[1] + 2 or not history.feasible[history.best]:
+        if step.gain == np.inf:  # it is measuring the noise
             return False
-        better_half = np.sort(history.y[~history.failed])[: len(history) // 2 + 1]
+        if left <= self._box.free.sum() + 2 or not history.feasible[history.best]:
+            return False
+        better_half = np.sort(history.y[history.usable])[: len(history) // 2 + 1]
         if step.gain < SETTLED * np.ptp(better_half):
             return self._last != "miss"
         return self._last in ("find", "misstep")
@@ -216,11 +258,12 @@ class Optimizer:
 
     def _probe(self, taken: NDArray, rng: np.random.Generator) -> NDArray:
         """For a batch: a step's length in a random direction, which tells the curvature there."""
-        centre, length = taken[0], FIRST_RADIUS
-        if self._descent:
-            centre = taken[self._descent.centre]
-            length = min(self._descent.radius, float(np.linalg.norm(taken[-1] - centre)) or np.inf)
-        direction, (lower, upper) = rng.normal(size=len(centre)), self._box.limits
-        step = length * direction / np.linalg.norm(direction)
-        outside = (centre + step < lower) | (centre + step > upper)
-        return centre + np.where(outside, -step, step)
+        box = self._box.inputs(self._box.free)
+        centre, scale, length = taken[0], box.width, FIRST_STEP
+        if descent := self._search and self._search.descent:
+            centre, scale = taken[descent.centre], descent.scale
+            last = float(np.linalg.norm((taken[-1] - centre) / scale))
+            length = min(descent.radius, last or np.inf)
+        direction = rng.normal(size=len(centre))
+        step = length * scale * direction / np.linalg.norm(direction)
+        return centre + np.where(box.clipped(centre + step) == centre + step, step, -step)

@@ -1,22 +1,21 @@
 """The best step on local models, within a trust region and the constraints."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import minimize
 
-from .taylor import TaylorModel
+from .programs import Smooth, minimum
+from .taylor import TaylorModels
 
-# Standard deviations by which the objective and the inequalities are taken to be worse than their
-# means. Polynomials have spurious minima wherever they are unsure.
+# Standard deviations by which the objective is taken to be worse than its mean. Polynomials have
+# spurious minima wherever they are unsure.
 CAUTION = 0.5
+ACCURACY = 1e-9  # of the gain that a step of the usual length would have
 MET = 1e-6  # the share of a step by which SLSQP may miss a constraint that it has met
-
-Smooth = Callable[[NDArray], tuple[NDArray, NDArray]]
-"""Gives values, and their gradients."""
+# SLSQP would lose a faint slope along a wall beside a strong one across it. So the objective only
+# presses on each wall with up to so many times that slope, which has the same minimum.
+FIRM = 30.0
 
 
 @dataclass
@@ -24,96 +23,111 @@ class StepProblem:
     """Everything is about the offset u from the centre, in the axes of the models.
 
     Attributes:
-        models: Of the objective, and then of the constraints.
-        at_centre: The constraints' values, `(m,)`.
-        equal: Which of them are equalities, `(m,)`.
-        normals, distances: Walls, normals·u ≤ distances, from bounds and failed runs.
-        length: A guess at the step's length, to scale by.
+        objective, limits: The models of the objective, and of the constraints.
+        at_centre, equal, multipliers: The constraints' values, kinds and λ; each `(m,)`.
+        pull: The Lagrangian's gradient, `(d,)`.
+        bounds: For each input, the slope that a bound holds back, the distance to that bound, and
+            its direction.
+        walls: Their normals and distances: normals·u ≤ distances.
+        last_length: That of the last step.
     """
 
-    models: list[TaylorModel]
+    objective: TaylorModels
+    limits: TaylorModels
     at_centre: NDArray
     equal: NDArray
-    normals: NDArray
-    distances: NDArray
+    multipliers: NDArray
+    pull: NDArray
+    bounds: tuple[NDArray, NDArray, NDArray]
+    walls: tuple[NDArray, NDArray]
     radius: float
-    length: float
+    last_length: float
 
     def __post_init__(self) -> None:
-        self.norms = np.array([np.linalg.norm(model.slope) or 1.0 for model in self.models])
+        """SLSQP needs a guess at the step's `length`, and at the slope that it can follow."""
+        (pushes, room, _), curvatures = self.bounds, self.objective.data.curvatures
+        norms = np.linalg.norm([*self.objective.data.slope, *self.limits.data.slope], axis=-1)
+        self.norms = np.where(norms, norms, 1)  # they turn values into distances
+        binds = self.equal | (self.multipliers != 0) | (self.at_centre < 0)
+        gaps = np.linalg.norm([*(self.at_centre / self.norms[1:])[binds], *room[pushes != 0]])
+        newton = np.linalg.norm(self.pull / curvatures) if curvatures.all() else np.inf
+        self.length = min(self.radius, 4 * self.last_length, float(newton + gaps) or np.inf)
+        across = self.norms[0] * np.clip(gaps / self.length, 1e-12, 1)
+        self._slope = np.linalg.norm(self.pull) + across
 
-    def constraints(self, u: NDArray) -> tuple[NDArray, NDArray]:
-        """Their values and gradients, scaled so that a value is about a distance."""
-        found = [
-            m(u, 0 if equal else -CAUTION)
-            for m, equal in zip(self.models[1:], self.equal, strict=True)
-        ]
-        values = self.at_centre + np.array([value for value, _ in found])
-        slopes = np.array([slope for _, slope in found]).reshape(len(found), len(u))
-        return values / self.norms[1:], slopes / self.norms[1:, None]
+    @property
+    def most_to_gain(self) -> float:
+        """If the Lagrangian were as flat along its gradient as it is in any direction."""
+        flattest = self.objective.data.curvatures.min()
+        return float(self.pull @ self.pull / flattest / 2) if flattest else np.inf
 
-    def shortfalls(self, u: NDArray) -> NDArray:
-        """The signed amounts by which the scaled `constraints` are missed."""
-        values = self.constraints(u)[0]
-        return np.where(self.equal, values, np.minimum(values, 0))
+    def change(self, u: NDArray) -> NDArray:
+        """In the objective and in each constraint, `(1 + m,)`."""
+        return np.concatenate([self.objective(u)[0], self.limits(u)[0]])
 
     def solved(self) -> NDArray:
-        """The lowest point that meets the constraints, or else the one that comes nearest."""
-        zero = np.zeros_like(self.models[0].slope)
-        if self._is_met(step := self._descent(self._objective, zero, constrained=True)):
+        """The lowest point that meets the constraints, or else comes as near to them as any."""
+        zero, none = np.zeros_like(self.pull), np.zeros(len(self.equal))
+        if self._meets(step := self._lowest(zero, none), none):
             return step
-        nearest = self._descent(self._infeasibility, zero, constrained=False)
-        if not self._is_met(nearest):
-            return nearest
-        step = self._descent(self._objective, nearest, constrained=True)
-        return step if self._is_met(step) else nearest
+        missed = self._shortfalls(nearest := self._least_infeasible(zero))
+        return step if self._meets(step := self._lowest(nearest, missed), missed) else nearest
 
-    def _is_met(self, u: NDArray) -> bool:
-        return bool(np.abs(self.shortfalls(u)).max(initial=0) <= MET * self.length)
+    def _constraints(self, u: NDArray) -> tuple[NDArray, NDArray]:
+        """Their values and gradients, scaled so that a value is about a distance."""
+        values, slopes = self.limits(u)
+        return (self.at_centre + values) / self.norms[1:], slopes / self.norms[1:, None]
 
-    def _objective(self, u: NDArray) -> tuple[NDArray, NDArray]:
-        value, slope = self.models[0](u, CAUTION)
-        return value / self.norms[0], slope / self.norms[0]
+    def _shortfalls(self, u: NDArray) -> NDArray:
+        """The signed amounts by which the scaled constraints are missed."""
+        values = self._constraints(u)[0]
+        return np.where(self.equal, values, np.minimum(values, 0))
 
-    def _infeasibility(self, u: NDArray) -> tuple[NDArray, NDArray]:
-        missed = self.shortfalls(u)
-        size = np.linalg.norm(self.shortfalls(0 * u)) or self.length
-        return missed @ missed / size, 2 * missed @ self.constraints(u)[1] / size
+    def _meets(self, u: NDArray, allowed: NDArray) -> bool:
+        excess = np.abs(self._shortfalls(u)) - np.abs(allowed)
+        return bool(excess.max(initial=0) <= MET * self.length)
 
-    def _some_constraints(self, rows: NDArray, u: NDArray) -> tuple[NDArray, NDArray]:
-        values, slopes = self.constraints(u)
-        return values[rows], slopes[rows]
+    def _lowest(self, start: NDArray, allowed: NDArray) -> NDArray:
+        def functions(u: NDArray) -> tuple[NDArray, NDArray]:
+            (value, slope), (values, slopes) = self.objective(u, CAUTION), self._constraints(u)
+            value = (value - relief @ u - reliefs @ values) / self._slope
+            slope = (slope - relief - reliefs @ slopes) / self._slope
+            return np.concatenate([value, values - allowed]), np.concatenate([slope, slopes])
 
-    def _walls(self, u: NDArray) -> tuple[NDArray, NDArray]:
-        values = np.append(
-            self.distances - self.normals @ u, (self.radius - u @ u / self.radius) / 2
-        )
-        return values, -np.vstack([self.normals, u / self.radius])
+        (pushes, _, directions), firm = self.bounds, FIRM * self._slope
+        relief = _beyond(pushes, firm) @ directions
+        reliefs = _beyond(self.multipliers * self.norms[1:], firm)
+        bending = self.objective.data.curvatures * self.length / self._slope
+        return self._within_walls(functions, self.equal, start, bending)
 
-    def _descent(self, objective: Smooth, start: NDArray, constrained: bool) -> NDArray:
-        # SLSQP starts from the identity as its Hessian, so that is what the scaling aims at.
-        bending = self.models[0].data.curvatures * self.length / self.norms[0]
-        scale = self.length / np.sqrt(bending * constrained + self.length / self.radius)
+    def _least_infeasible(self, start: NDArray) -> NDArray:
+        """Linear constraints that are met stay so."""
 
-        def scaled(function: Smooth) -> tuple[Callable, Callable]:
-            @lru_cache(1)
-            def both(key: bytes) -> tuple[NDArray, NDArray]:
-                values, slopes = function(np.frombuffer(key) * scale)
-                return values / self.length, slopes * scale / self.length
+        def functions(u: NDArray) -> tuple[NDArray, NDArray]:
+            values, slopes = self._constraints(u)
+            missed = np.where(self.equal, values, np.minimum(values, 0))
+            value, slope = missed @ missed / size, 2 * missed @ slopes / size
+            return np.append(value, values[kept]), np.vstack([slope, slopes[kept]])
 
-            return lambda y: both(y.tobytes())[0], lambda y: both(y.tobytes())[1]
+        at_start = np.abs(self._shortfalls(start))
+        kept = self.limits.is_linear & (at_start <= MET * self.length)
+        size = np.linalg.norm(at_start) or self.length
+        return self._within_walls(functions, self.equal[kept], start, 0)
 
-        kinds: list[tuple[str, Smooth]] = [("ineq", self._walls)]
-        for kind, rows in (("ineq", ~self.equal), ("eq", self.equal)) if constrained else ():
-            if rows.any():
-                kinds.append((kind, partial(self._some_constraints, rows)))
-        keys = "type", "fun", "jac"
-        constraints = [dict(zip(keys, (kind, *scaled(f)), strict=True)) for kind, f in kinds]
-        fun, jac = scaled(objective)
-        options = {"ftol": 1e-12, "maxiter": 100}
-        with np.errstate(all="ignore"):  # its line search may go where the polynomials overflow
-            result = minimize(
-                fun, start / scale, (), "SLSQP", jac, constraints=constraints, options=options
-            )
-        step = np.nan_to_num(result.x * scale, posinf=0, neginf=0)
+    def _within_walls(
+        self, functions: Smooth, equal: NDArray, start: NDArray, bending: NDArray | float
+    ) -> NDArray:
+        def walled(u: NDArray) -> tuple[NDArray, NDArray]:
+            values, slopes = functions(u)
+            room = distances - normals @ u, [(self.radius - u @ u / self.radius) / 2]
+            slopes = np.concatenate([slopes, -normals, -u[None] / self.radius])
+            return np.concatenate([values, *room]) / self.length, slopes / self.length
+
+        normals, distances = self.walls
+        scale = self.length / np.sqrt(bending + self.length / self.radius)
+        step = minimum(walled, np.pad(equal, (0, len(distances) + 1)), start, scale, ACCURACY)
         return step * self.radius / max(self.radius, float(np.linalg.norm(step)))
+
+
+def _beyond(x: NDArray, limit: float) -> NDArray:
+    return x - np.clip(x, -limit, limit)

@@ -1,5 +1,6 @@
 """`ask` and `tell`."""
 
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 import numpy as np
@@ -49,15 +50,19 @@ def test_a_file_of_format_1_still_resumes():
     assert optimizer.ask(2).shape == (2, 2) and optimizer.result().fun == optimizer.history.y.min()
 
 
-def test_a_descent_in_a_file_of_format_1_proposes_what_it_did():
+def test_a_descent_in_a_file_of_format_1_goes_on_where_it_was():
     optimizer = Optimizer.load(Path(__file__).parents[1] / "saved/optimizer-1-local.pt")
     optimizer.tell(X := optimizer.pending, *waves(X))
-    expected = [[1.48731146, 0.99998719], [1.52903673, 0.99312072]]
-    np.testing.assert_allclose(optimizer.ask(2), expected, atol=1e-6)
+    np.testing.assert_allclose(X := optimizer.ask(), [[1.48731146, 0.99998719]], atol=1e-3)
+    while len(X):
+        optimizer.tell(X, *waves(X))
+        X = optimizer.ask()
+    assert optimizer.converged and len(optimizer.history) < 17
 
 
 def test_the_schema_has_the_whole_state(tmp_path):
     optimizer = told(search="local")
+    optimizer.tell(X := optimizer.ask(), *waves(X))
     optimizer.ask(2), optimizer.save(tmp_path / "state")
     np.testing.assert_equal(plain(Optimizer.load(tmp_path / "state")), plain(optimizer))
 
@@ -65,6 +70,8 @@ def test_the_schema_has_the_whole_state(tmp_path):
 def plain(thing):
     if isinstance(thing, list | tuple):
         return list(map(plain, thing))
+    if is_dataclass(thing):
+        return {each.name: plain(getattr(thing, each.name)) for each in fields(thing)}
     return {k: plain(v) for k, v in vars(thing).items()} if hasattr(thing, "__dict__") else thing
 
 

@@ -1,0 +1,215 @@
+"""A descent under watch: when it has ended, why, and what to run when it stalls."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .box import Box
+from .history import CLEAR, EPSILON, History
+from .local import Descent, Step
+from .noise import Measured, Segment
+from .optimality import Conditions, off_plateau
+
+AIM = 1e-3  # of the default tolerance; near a minimum, those digits cost a run or two
+PROBE = 1 / 30  # of a step that failed: close enough for a smooth function to look linear
+SLUGGISH = 1e-6  # of what a descent has gained since it last stalled, or first met noise
+NOISIEST = 0.1  # of the steepest slope; a greater error is a kink or a wrong gradient, and no noise
+RESOLVED = 1e-4  # of the widths; over less, a wrong slope may only be a ripple in the values
+RANGE = 3.0  # standard deviations, by which a few noisy values differ at most
+STALLS = 3  # in a row, with nothing gained between them
+
+# How a search ends.
+CONVERGED, SETTLED, NOISY, STALLED, CONTRADICTED = "gtol", "tol", "noise", "stalled", "contradicted"
+
+
+class Tolerances(NamedTuple):
+    """As `Optimizer` takes them."""
+
+    tol: float | None = None
+    gtol: float | None = None
+    max_step: float | None = None
+
+
+@dataclass
+class Pending:
+    """A point that was asked for. If it is a step of the descent, it has that `centre`."""
+
+    point: list[float]
+    centre: int | None = None
+    gain: float = 0.0
+
+
+@dataclass
+class Search:
+    """Runs are numbers in the history. Neither that nor the box has any fixed inputs.
+
+    When steps fail for no clear reason, it measures the noise on a short line from the centre.
+
+    Attributes:
+        tried: The runs that its steps led to since it last did that.
+        gains: In merit, of each step since it last stalled, or first met noise.
+        probes: The runs on that line so far, or none.
+        stride: From one of those to the next, `(d,)`.
+        surprises: For how many steps in a row the slopes have not explained the values.
+        is_stalled: Whether it is measuring because it gets no further.
+        bias: As just measured, `(1 + m,)`.
+        stalls: How often it has stalled since it last gained anything.
+        has_retreated: Whether it has checked that its end is no plateau.
+        outcome: Why it has ended, or nothing.
+    """
+
+    descent: Descent
+    tried: list[int] = field(default_factory=list)
+    gains: list[float] = field(default_factory=list)
+    probes: list[int] = field(default_factory=list)
+    stride: NDArray | float = 0.0
+    surprises: int = 0
+    is_stalled: bool = False
+    bias: NDArray | float = 0.0
+    stalls: int = 0
+    has_retreated: bool = False
+    outcome: str = ""
+
+    def step(self, history: History, box: Box, tolerances: Tolerances) -> Step | None:
+        """The next point, or `None` with an `outcome`."""
+        while not (self.outcome or self.probes):
+            if step := self._decided(history, box, tolerances):
+                return step
+        if self.outcome:
+            return None
+        return Step(box.clipped(history.X[self.probes[0]] + len(self.probes) * self.stride), np.inf)
+
+    def update(
+        self, history: History, box: Box, origin: int, new: int, expected: float
+    ) -> dict[str, Any]:
+        """Take in the run of its last step. Gives any changes to the history's noise and doubts."""
+        if self.probes:
+            self.probes = [] if history.failed[new] else [*self.probes, new]
+            return self._measured(history) if len(self.probes) == 3 else {}
+        if expected:
+            self.tried.append(new)
+            self.gains.append(self.descent.update(history, box, origin, new, expected))
+            if self.gains[-1] > self._negligible(history):
+                self.stalls = 0
+            return self._compared(history, origin, new)
+        if self.descent.takes(history, new):  # a retreat from a plateau
+            self.descent, self.has_retreated = Descent.starting(history, box, new), False
+        return {}
+
+    def _decided(self, history: History, box: Box, tolerances: Tolerances) -> Step | None:
+        """A step; or else it changes its state."""
+        centre, (tol, gtol, max_step) = self.descent.centre, tolerances
+        found, is_feasible = Conditions.at(history, centre, box), history.feasible[centre]
+        excess = found.excess(gtol) if is_feasible else np.inf
+        if excess <= (AIM if gtol is None else 1):
+            return self._end(history, CONVERGED)
+        if self.is_stalled or np.any(self.bias):
+            self._judge(history, found)
+            return None
+        is_puzzled = self._is_puzzled(history)
+        if not (is_puzzled or self._is_sluggish(history)):
+            step = self.descent.step(history, box, max_step or np.inf)
+            if step and tol and is_feasible and step.remaining <= tol:
+                return self._end(history, SETTLED)
+            if step and not (step.point == history.X).all(-1).any():
+                return step
+        if excess <= 1:
+            return self._end(history, CONVERGED)
+        self.is_stalled, self.surprises = not is_puzzled, 0
+        if others := [run for run in self.tried[-4:] if run != centre and history.usable[run]]:
+            # Only steps that went wrong tell on what scale to look for the noise.
+            odd = [run for run in others if Segment.between(history, centre, run).unexplained.any()]
+            is_smooth = self.gains[-1] and not (odd or history.is_noisy)
+            self._start_probing(history, [*odd, others[-1]][0], PROBE**4 if is_smooth else PROBE)
+        return None
+
+    def _end(self, history: History, outcome: str) -> Step | None:
+        """Unless the centre's values are at odds with its last step's, or may be a plateau's."""
+        centre = self.descent.centre
+        pairs = [pair for pair in self.descent.pairs if centre in pair]
+        if pairs and self.tried and Segment.between(history, *pairs[-1]).unexplained.any():
+            self._start_probing(history, sum(pairs[-1]) - centre, PROBE)
+        elif not self.has_retreated and (point := off_plateau(history, centre)) is not None:
+            self.has_retreated = True
+            return Step(point, 0.0)
+        else:
+            self.outcome = outcome
+        return None
+
+    def _judge(self, history: History, found: Conditions) -> None:
+        """Ends if the gradients' error explains the trouble, or if it is too large to go on."""
+        weights, centre = np.append(1, np.abs(found.multipliers)), self.descent.centre
+        bias, scatter = ((weights * each).sum() for each in (self.bias, history.slope_noise))
+        left, steepest = np.linalg.norm(history.width * [found.residual, found.steepest], axis=-1)
+        is_wrong = bias > NOISIEST * steepest and _is_resolved(history, self.stride)
+        self.stalls += self.is_stalled or is_wrong
+        if history.feasible[centre] and left / CLEAR <= bias + scatter <= NOISIEST * steepest:
+            self.outcome = NOISY
+        elif self.stalls >= STALLS:
+            self.outcome = CONTRADICTED if is_wrong else STALLED
+        elif is_wrong:  # noise can look like that once, by chance
+            self.descent.radius = 3 * self.descent.distance(self.stride) / PROBE
+        elif self.is_stalled:
+            self.descent, self.gains = self.descent.afresh(history, centre), []
+        self.is_stalled, self.bias, self.tried = False, 0.0, []
+
+    def _start_probing(self, history: History, towards: int, share: float) -> None:
+        x, self.tried = history.X[self.descent.centre], []
+        self.probes, self.stride = [self.descent.centre], share * (history.X[towards] - x)
+        least = (
+            16 * EPSILON * self.descent.distance(x)
+        )  # or the runs would be rounded to the same point
+        self.stride *= max(1, least / self.descent.distance(self.stride))
+
+    def _compared(self, history: History, origin: int, new: int) -> dict[str, Any]:
+        """Counts surprises. A step too short to bend also adds to a measure of the noise."""
+        step = Segment.between(history, origin, new)
+        self.surprises = self.surprises + 1 if step.unexplained.any() else 0
+        shown = np.abs(step.discrepancy) / RANGE
+        is_telling = (np.abs(step.bend) + step.leeway < shown) & (shown < history.noise / PROBE)
+        return {"noise": np.maximum(history.noise, np.where(is_telling, shown, 0))}
+
+    def _measured(self, history: History) -> dict[str, Any]:
+        (first, second, _), found = self.probes, Measured.along(history, self.probes)
+        self.probes = []
+        if found.doubts_first:
+            self.descent, self.is_stalled = self.descent.afresh(history, second), False
+            return {"doubted": (*history.doubted, first)}
+        self.bias = found.bias
+        if found.scatter.any() and not (history.is_noisy or self.is_stalled):
+            self.gains = []
+        # Over a very short way, a wrong slope is a ripple, which spoiled the whole of the step.
+        ripples = 0 if _is_resolved(history, self.stride) else found.values / PROBE
+        noise = np.maximum(history.noise, np.where(found.bias, ripples, found.values))
+        if (noise > history.noise).any():  # so that step was not too long
+            self.descent.radius = max(
+                self.descent.radius, 2 * self.descent.distance(self.stride) / PROBE
+            )
+        return {"noise": noise, "slope_noise": found.scatter}
+
+    def _is_sluggish(self, history: History) -> bool:
+        """Whether the last steps gained next to nothing, and many failed or followed noise."""
+        patience = min(history.X.shape[1], 10) + 6
+        recent = np.array(self.gains[-patience:])
+        if len(self.tried) < patience or not (history.is_noisy or (recent == 0).mean() > 1 / 3):
+            return False
+        return bool(recent.sum() <= self._negligible(history))
+
+    def _is_puzzled(self, history: History) -> bool:
+        """Whether two steps in a row were surprises, or three failed without an overshoot."""
+        runs = self.tried[-3:]
+        if self.surprises > 1 or len(runs) < 3 or any(self.gains[-3:]) or history.is_noisy:
+            return self.surprises > 1
+        return bool(history.usable[runs].all()) and not set(runs) & set(self.descent.wild)
+
+    def _negligible(self, history: History) -> float:
+        """A gain. Exact gradients can still tell one that the values' noise hides."""
+        errors = history.errors[self.descent.centre]
+        hidden = errors[0] + (np.abs(self.descent.merit.multipliers) * errors[1:]).sum()
+        return max(SLUGGISH * sum(self.gains), hidden * (CLEAR if history.is_noisy else 0.01))
+
+
+def _is_resolved(history: History, stride: NDArray | float) -> bool:
+    return bool(np.linalg.norm(stride / history.width) > RESOLVED)
