@@ -95,6 +95,13 @@ class Posterior(GPyTorchPosterior):
         return self._table(variance=True) + self.noise
 
     @_lazy
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """`mean` and `variance` up to rounding, for the work of the variance alone."""
+        shape = *self._batch, *self._rows.shape
+        mean, variance = (self._rows.unflatten(flat).expand(shape) for flat in self._both)
+        return mean, variance + self.noise
+
+    @_lazy
     def distribution(self) -> MultivariateNormal:  # type: ignore[override]
         process, rows = self._process, self._rows
         entries = COPIES * self._batch.numel() * rows.size**2

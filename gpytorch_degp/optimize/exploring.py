@@ -7,10 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from botorch.acquisition import AcquisitionFunction, LogExpectedImprovement
-from botorch.acquisition.analytic import (
-    LogConstrainedExpectedImprovement,
-    LogProbabilityOfFeasibility,
-)
 from botorch.models.model import Model
 from botorch.optim import optimize_acqf
 from numpy.typing import NDArray
@@ -18,15 +14,16 @@ from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from ..fitting import DistrustWarning, fit
-from ..models import MultiOutputGP
+from ..models import DerivativeGP
+from .feasibility import Feasibility
 from .history import History
 
 # Of the box's diagonal. A descent's cluster would tell the lengthscales of one basin alone.
 SPACING = 0.02
 FIRST_DESIGN = 8  # points; fewer show no structure that would repay a search for it
 MAX_ROWS = 600  # past this, each fit takes many seconds
-RAW_SAMPLES, RESTARTS, MAX_CALLS = 512, 4, 20  # the descent polishes what this finds
-EQUALITY_BAND = 0.02  # of a constraint's spread; the descent closes the rest
+ROWS_PER_POINT = 150  # for each further point that one model proposes
+RAW_SAMPLES, RESTARTS, MAX_CALLS = 256, 4, 12  # the descent polishes what this finds
 
 
 def thinned(history: History, spacing: float = SPACING, max_rows: int = MAX_ROWS) -> NDArray:
@@ -40,31 +37,30 @@ def thinned(history: History, spacing: float = SPACING, max_rows: int = MAX_ROWS
     return np.sort(np.array(chosen, int))
 
 
-def global_model(history: History, earlier: MultiOutputGP | None) -> MultiOutputGP:
-    """Of minus the objective, and of the constraints, whose structure is left plain."""
+def global_model(history: History, earlier: DerivativeGP | None) -> DerivativeGP:
+    """Of minus the objective."""
     data = history.rows(thinned(history))
-    signs = np.where(np.arange(data.values.shape[1]), 1, -1)
-    plain: Any = dict.fromkeys(range(len(data) >= FIRST_DESIGN, len(signs)))
-    options = {"warp": plain, "output_warp": plain, "noise": dict.fromkeys(plain, "exact")}
-    model = MultiOutputGP(data.X, data.values * signs, grad=data.slopes * signs[:, None], **options)
-    quiet: dict[str, Any] = {"starts": 1, "check_sign": False, "progress": False}
+    is_plain = len(data) < FIRST_DESIGN
+    plain: Any = {"warp": None, "output_warp": None, "noise": "exact"} if is_plain else {}
+    model, terms = DerivativeGP(data.X, -data.y, grad=-data.grad, **plain), () if is_plain else None
     with warnings.catch_warnings(action="ignore", category=DistrustWarning):
-        for i, own in enumerate(model):
-            terms = () if i in plain else None
-            fit(own, start_from=earlier and earlier[i], consider=terms, **quiet)
+        fit(model, start_from=earlier, consider=terms, starts=1, check_sign=False, progress=False)
     return model
 
 
 def most_promising(
-    model: MultiOutputGP, history: History, pending: NDArray, rng: np.random.Generator
-) -> tuple[NDArray, float]:
-    """The point in the unit box with the most improvement to expect beyond the `pending` ones."""
+    model: DerivativeGP, history: History, pending: NDArray, rng: np.random.Generator
+) -> list[tuple[NDArray, float]]:
+    """Points in the unit box with the most improvement to expect beyond the `pending` ones.
+
+    The best is first. A large model changes little with one more run, so it gives several.
+    """
     d, best = history.X.shape[1], history.best
     # Believing the model's own mean there leaves nothing more to learn at those points.
     unknown = np.vstack([pending, history.X[history.failed]])
     if len(unknown):
         model = model.condition_on_observations(unknown, model.predict(unknown))
-    acquisition = _Avoiding(_improvement(model, history, pending), history, pending)
+    acquisition = _Promise(model, history, pending)
     near = history.X[best] + rng.normal(size=(RAW_SAMPLES // 4, d)) * 0.1
     raw = torch.from_numpy(np.vstack([rng.random((RAW_SAMPLES, d)), near.clip(0, 1)]))[:, None]
     with torch.no_grad():
@@ -78,8 +74,11 @@ def most_promising(
             options={"maxfun": MAX_CALLS, "factr": 1e11},
             batch_initial_conditions=starts,
             retry_on_optimization_warning=False,
+            return_best_only=False,
         )
-    return found[0][0].numpy(force=True), float(found[1].exp() * model[0].scaling.y_std)
+    points, gains = found[0][:, 0], found[1].exp() * model.scaling.y_std
+    order = found[1].argsort(descending=True)[: 1 + len(model.data) // ROWS_PER_POINT]
+    return [(points[i].numpy(force=True), float(gains[i])) for i in order]
 
 
 def is_beside(point: NDArray, others: NDArray) -> bool:
@@ -94,43 +93,33 @@ def furthest(taken: NDArray, rng: np.random.Generator) -> NDArray:
     return points[np.minimum(cdist(points, taken).min(-1, initial=np.inf), to_walls).argmax()]
 
 
-def _improvement(model: MultiOutputGP, history: History, pending: NDArray) -> AcquisitionFunction:
-    """In units of the objective's spread."""
-    best, scaled = -history.y[history.best], _InSpreads(model)
-    if not len(history.equal):
-        believed = np.max(model.predict(pending)) if len(pending) else best
-        return LogExpectedImprovement(scaled, max(best, believed) / scaled.spreads[0])
-    band = -EQUALITY_BAND, EQUALITY_BAND
-    limits: dict = {i: band if equal else (0.0, None) for i, equal in enumerate(history.equal, 1)}
-    if not history.feasible[history.best]:
-        return LogProbabilityOfFeasibility(scaled, limits).double()
-    return LogConstrainedExpectedImprovement(scaled, best / scaled.spreads[0], 0, limits).double()
-
-
 class _InSpreads(Model):
-    """Each output over its spread, since BoTorch's floor on variances is absolute."""
+    """The objective over its spread, since BoTorch's floor on variances is absolute."""
 
-    def __init__(self, model: MultiOutputGP) -> None:
+    num_outputs = 1
+
+    def __init__(self, model: DerivativeGP) -> None:
         super().__init__()
-        self.model, self.spreads = model, torch.stack([own.scaling.y_std for own in model])
-
-    @property
-    def num_outputs(self) -> int:
-        return len(self.spreads)
+        self.model, self.spread = model, model.scaling.y_std
 
     def posterior(self, X: Tensor, *_: Any, **__: Any) -> Any:
-        found = self.model.posterior(X)
-        return SimpleNamespace(
-            mean=found.mean / self.spreads, variance=found.variance / self.spreads**2
-        )
+        (mean, variance), spread = self.model.posterior(X).moments, self.spread
+        return SimpleNamespace(mean=mean / spread, variance=variance / spread**2)
 
 
-class _Avoiding(AcquisitionFunction):
-    """A log acquisition, less beside known points and where failed runs are nearest."""
+class _Promise(AcquisitionFunction):
+    """The log of the feasible improvement; less beside known points, and near failed runs."""
 
-    def __init__(self, inner: AcquisitionFunction, history: History, pending: NDArray) -> None:
-        super().__init__(inner.model)
-        self.inner = inner
+    def __init__(self, model: DerivativeGP, history: History, pending: NDArray) -> None:
+        super().__init__(scaled := _InSpreads(model))
+        best, self.factors = -history.y[history.best], []
+        if len(history.equal):
+            self.factors.append(Feasibility(history.rows(thinned(history))).log_probability)
+        elif len(pending):
+            best = max(best, np.max(model.predict(pending)))
+        if history.feasible[history.best]:
+            improvement = LogExpectedImprovement(scaled, best / scaled.spread)
+            self.factors.append(lambda X: improvement(X[:, None]))
         parts = history.X[history.failed], history.X[~history.failed], pending
         self.failed, self.good, self.pending = map(torch.from_numpy, parts)
 
@@ -141,4 +130,5 @@ class _Avoiding(AcquisitionFunction):
         # Both are smooth steps: at half the spacing, and halfway between a failed and a good run.
         crowding = SPACING**2 * X.shape[-1] / 4 / gap(torch.cat([self.good, self.pending]))
         danger = gap(self.good) / gap(self.failed) if len(self.failed) else 0 * crowding
-        return self.inner(X) - 10 * crowding.log1p() - 4 * danger.pow(4).log1p()
+        promise = sum(factor(X[:, 0]) for factor in self.factors)
+        return promise - 10 * crowding.log1p() - 4 * danger.pow(4).log1p()

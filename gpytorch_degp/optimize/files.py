@@ -22,7 +22,7 @@ FORMAT, VERSION = "gpytorch_degp.optimize", 2
 # underscore; and those of its parts. Any change needs a new `VERSION`, and a migration.
 OPTIMIZER = (
     "box x0 explores equalities budget seed tolerances pending search ends retried last exhausted "
-    "modelled"
+    "modelled queue"
 )
 PARTS: dict[type, str] = {
     Box: "lower upper width",
@@ -60,6 +60,7 @@ def _attributes(found: Contents) -> dict[str, Any]:
     state = _built(found["state"])
     state = _from_format_1(state) if found["version"] == 1 else state
     model = found["model"] and restored(found["model"])
+    model = model[0] if model and found["version"] == 1 else model  # it had the constraints too
     own = {f"_{name}": state[name] for name in OPTIMIZER.split()}
     return own | {"history": state["history"], "_model": model}
 
@@ -106,4 +107,5 @@ def _from_format_1(state: Contents) -> Contents:
         "search": search,  # if it had ended, it now checks that that was a minimum
         "ends": {},
         "retried": [],
+        "queue": [],
     }

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arguments.arrays import ArrayLike
-from ..models import MultiOutputGP
+from ..models import DerivativeGP
 from .arguments import as_array, evaluations_of, positive
 from .box import FIRST_STEP, box_of
 from .exploring import FIRST_DESIGN, furthest, global_model, is_beside, most_promising, thinned
@@ -79,7 +79,8 @@ class Optimizer:
         self._ends: dict[int, str] = {}  # the outcome at each run where a descent has ended
         self._retried: list[int] = []  # the runs that one had left behind, and came back to
         self._last = "start"  # the kind of the last result
-        self._model: MultiOutputGP | None = None
+        self._model: DerivativeGP | None = None
+        self._queue: list[tuple[NDArray, float]] = []  # its other proposals, with their promise
         self._exhausted = False  # whether the model last saw no promise in any new place
         self._modelled = 0  # how many evaluations there were when the model was fitted
 
@@ -145,7 +146,8 @@ class Optimizer:
 
     def result(self) -> Result:
         """The best point so far, as `minimize` gives it."""
-        return result_of(self.history, self._box, self._ends, self._tolerances.gtol)
+        now = {self._search.descent.centre: ""} if self._search else {}
+        return result_of(self.history, self._box, now | self._ends, self._tolerances.gtol)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the whole state, pending points included, to a file that holds no code."""
@@ -186,6 +188,7 @@ class Optimizer:
         return promising
 
     def _start_at(self, centre: int) -> None:
+        self._queue = []
         self._search = Search(
             Descent.starting(self._free_history, self._box.inputs(self._box.free), centre)
         )
@@ -248,10 +251,14 @@ class Optimizer:
         if self._exhausted:  # one more point is unlikely to change the model's mind
             self._exhausted = False
             return furthest(taken, rng), 0
+        while self._queue:
+            point, promise = self._queue.pop(0)
+            if not is_beside(point, taken):
+                return point, promise
         if self._model is None or self._modelled < len(history):
             self._model, self._modelled = global_model(history, self._model), len(history)
         pending = self._box.unit(self.pending)
-        point, promise = most_promising(self._model, history, pending, rng)
+        (point, promise), *self._queue = most_promising(self._model, history, pending, rng)
         known = np.vstack([history.X[history.best], pending, history.X[history.failed]])
         self._exhausted = is_beside(point, known)
         return (furthest(taken, rng), 0) if self._exhausted else (point, promise)

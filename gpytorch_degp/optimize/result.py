@@ -60,7 +60,7 @@ class Result(OptimizeResult):
 
 
 def result_of(history: History, box: Box, ends: dict[int, str], gtol: float | None) -> Result:
-    """`ends` has the outcome at each run where a descent has ended."""
+    """`ends` has the outcome at each run where a descent has ended, or is now."""
     counts = dict.fromkeys(["nfev", "njev", "nit"], len(history))
     if history.best is None:
         nothing, outcome = np.full_like(box.lower, np.nan), "failed"
