@@ -61,9 +61,13 @@ class Descent:
     noise_level: float = 0.0
 
     @staticmethod
-    def starting(history: History, box: Box, centre: int) -> "Descent":
-        """With bounds or constraints, even linear models have a minimum, so it goes further."""
-        is_limited = len(history.equal) or (room(history.X[centre], box) <= box.width).any()
+    def starting(history: History, box: Box, centre: int, is_only: bool = True) -> "Descent":
+        """With constraints, even linear models have a minimum, so it goes further.
+
+        So it does with bounds, if it `is_only` descending, and no exploration does that.
+        """
+        is_bounded = (room(history.X[centre], box) <= box.width).any()
+        is_limited = len(history.equal) or (is_bounded and is_only)
         radius = FIRST_STEP * (len(box.width) ** 0.5 if is_limited else 1)
         return Descent(centre, box.width, radius, radius)
 
@@ -150,9 +154,9 @@ class Descent:
         self, history: History, box: Box, found: Conditions, curvatures: NDArray, axes: NDArray
     ) -> StepProblem:
         data, x = self._neighbours(history, curvatures, axes), history.X[self.centre]
-        settings, is_noisy = self.settings or [Settings()] * len(data.slope), history.is_noisy
-        objective = TaylorModels(data.of(slice(1)), settings[:1], is_noisy)
-        limits = TaylorModels(data.of(slice(1, None)), settings[1:], is_noisy)
+        settings = self.settings or [Settings()] * len(data.slope)
+        objective = TaylorModels(data.of(slice(1)), settings[:1])
+        limits = TaylorModels(data.of(slice(1, None)), settings[1:])
         self.settings, self.noise_level = (
             objective.settings + limits.settings,
             objective.noise_level,

@@ -1,6 +1,7 @@
 """What values and gradients say about each other, and the noise that close runs reveal."""
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from .history import CLEAR, History
 
 APART = 100.0  # the factor by which two runs must agree better, for the third to be doubted
-SAME = 0.05  # two discrepancies that differ by less than this share come from a wrong slope
+EVEN = 0.05  # over so short a way, smooth things change evenly to within this share
 
 
 class Segment(NamedTuple):
@@ -52,10 +53,10 @@ class Segment(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """What three close runs at even steps along a line show of each function, `(1 + m,)`.
+    """What close runs at even steps along a line show of each function, `(1 + m,)`.
 
     Attributes:
-        doubts_first: Whether the other two agree with each other, and not with the first.
+        doubts_first: Whether the others agree with each other, and not with the first.
         values: The noise on the values.
         scatter: That on the gradient, as a length in units of the inputs' widths.
         bias: By how much the values keep to another slope than the gradient's, in those units.
@@ -67,19 +68,23 @@ class Measured(NamedTuple):
     bias: NDArray
 
     @staticmethod
-    def along(history: History, runs: list[int]) -> "Measured":
-        slopes = history.slopes[runs] * history.width
+    def along(history: History, runs: list[int]) -> "Measured | None":
+        """`None` if it needs another run. Three show noise, and a fourth tells that from a bias."""
+        if len(runs) < 3:
+            return None
+        slopes = history.slopes[runs[:3]] * history.width
         scatter = np.linalg.norm(np.diff(slopes, 2, axis=0)[0], axis=-1) / 6**0.5
-        # A smooth gradient changes almost evenly over so short a way.
-        scatter *= scatter > SAME * np.linalg.norm(slopes[2] - slopes[0], axis=-1)
+        scatter *= scatter > EVEN * np.linalg.norm(slopes[2] - slopes[0], axis=-1)
         history = replace(history, slope_noise=scatter)
-        near, far = (Segment.between(history, *pair) for pair in (runs[:2], runs[1:]))
-        first, second = np.abs(near.discrepancy), np.abs(far.discrepancy)
-        is_biased = near.unexplained & (np.abs(near.discrepancy - far.discrepancy) < SAME * first)
+        steps = [Segment.between(history, *pair) for pair in pairwise(runs)]
+        misses = np.array([each.discrepancy for each in steps])
+        is_off = np.any([each.unexplained for each in steps], axis=0)
+        usual = np.maximum(APART * np.abs(misses[1]), CLEAR * np.abs(steps[0].integral))
+        if (steps[0].unexplained & (np.abs(misses[0]) > usual)).any():
+            return Measured(True, *np.zeros((3, len(scatter))))
+        if len(runs) == 3 and (is_off & (misses[0] * misses[1] > 0)).any():
+            return None
+        size = np.sqrt((misses**2).mean(0) / 2) * is_off
+        is_biased = (np.abs(np.diff(misses, 2, axis=0)) < EVEN * np.abs(misses.mean(0))).any(0)
         length = np.linalg.norm((history.X[runs[1]] - history.X[runs[0]]) / history.width)
-        return Measured(
-            bool((near.unexplained & (first > APART * second)).any()),
-            (near.unexplained | far.unexplained) * np.hypot(first, second) / 2,
-            scatter,
-            is_biased * first / length,
-        )
+        return Measured(False, size, scatter, is_biased * 2**0.5 * size / length)

@@ -71,7 +71,7 @@ class Conditions:
     def excess(self, gtol: float | None) -> float:
         """The residual over its tolerance."""
         allowed = GTOL * np.minimum(self.steepest, 1) if gtol is None else gtol
-        return float((np.abs(self.residual) / (allowed + 1e-300)).max(initial=0))
+        return float((np.abs(self.residual) / (allowed + 1e-200)).max(initial=0))
 
 
 def _steepest(history: History, multipliers: NDArray) -> NDArray:

@@ -189,9 +189,8 @@ class Optimizer:
 
     def _start_at(self, centre: int) -> None:
         self._queue = []
-        self._search = Search(
-            Descent.starting(self._free_history, self._box.inputs(self._box.free), centre)
-        )
+        box = self._box.inputs(self._box.free)
+        self._search = Search(Descent.starting(self._free_history, box, centre, not self._explores))
         self._pending = [Pending(each.point) for each in self._pending]
 
     def _proposal(self) -> Pending | None:

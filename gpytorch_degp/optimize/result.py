@@ -12,13 +12,14 @@ from .box import Box
 from .exploring import thinned
 from .history import CLEAR, History
 from .optimality import Conditions
-from .search import CONTRADICTED, CONVERGED, NOISY, SETTLED, STALLED
+from .search import CONTRADICTED, CONVERGED, NOISY, ROUNDED, SETTLED, STALLED
 
 MODEL_SPACING, MODEL_ROWS = 1e-3, 2000  # closer points add nothing, and more rows take minutes
 HOLD = "The first-order conditions hold"
 ENDINGS = {
     CONVERGED: (0, f"{HOLD} to the tolerances."),
     SETTLED: (0, f"{HOLD} so nearly that less than tol is left to gain."),
+    ROUNDED: (0, f"{HOLD} so nearly that only rounding error is left to gain."),
     NOISY: (0, f"{HOLD} to the measured noise in the gradients, which limits the accuracy."),
     "": (1, "The evaluations are used up, and the best point does not meet the conditions yet."),
     "infeasible": (2, "No feasible point was found."),

@@ -10,18 +10,21 @@ from .box import Box
 from .history import CLEAR, EPSILON, History
 from .local import Descent, Step
 from .noise import Measured, Segment
-from .optimality import Conditions, off_plateau
+from .optimality import GTOL, Conditions, off_plateau
 
 AIM = 1e-3  # of the default tolerance; near a minimum, those digits cost a run or two
 PROBE = 1 / 30  # of a step that failed: close enough for a smooth function to look linear
 SLUGGISH = 1e-6  # of what a descent has gained since it last stalled, or first met noise
 NOISIEST = 0.1  # of the steepest slope; a greater error is a kink or a wrong gradient, and no noise
-RESOLVED = 1e-4  # of the widths; over less, a wrong slope may only be a ripple in the values
+# Of the widths. Until steps are this short, the models smooth over ripples, which is often right.
+SHORT = 5e-3
+RESOLVED = 1e-5  # of the widths; over less, a wrong slope may only be a ripple in the values
 RANGE = 3.0  # standard deviations, by which a few noisy values differ at most
 STALLS = 3  # in a row, with nothing gained between them
 
 # How a search ends.
-CONVERGED, SETTLED, NOISY, STALLED, CONTRADICTED = "gtol", "tol", "noise", "stalled", "contradicted"
+CONVERGED, SETTLED, ROUNDED, NOISY = "gtol", "tol", "rounding", "noise"
+STALLED, CONTRADICTED = "stalled", "contradicted"
 
 
 class Tolerances(NamedTuple):
@@ -87,7 +90,8 @@ class Search:
         """Take in the run of its last step. Gives any changes to the history's noise and doubts."""
         if self.probes:
             self.probes = [] if history.failed[new] else [*self.probes, new]
-            return self._measured(history) if len(self.probes) == 3 else {}
+            found = Measured.along(history, self.probes)
+            return self._measured(history, found) if found else {}
         if expected:
             self.tried.append(new)
             self.gains.append(self.descent.update(history, box, origin, new, expected))
@@ -113,6 +117,8 @@ class Search:
             step = self.descent.step(history, box, max_step or np.inf)
             if step and tol and is_feasible and step.remaining <= tol:
                 return self._end(history, SETTLED)
+            if step and is_feasible and gtol is None and _is_rounding(history, centre, found, step):
+                return self._end(history, ROUNDED)
             if step and not (step.point == history.X).all(-1).any():
                 return step
         if excess <= 1:
@@ -122,7 +128,8 @@ class Search:
             # Only steps that went wrong tell on what scale to look for the noise.
             odd = [run for run in others if Segment.between(history, centre, run).unexplained.any()]
             is_smooth = self.gains[-1] and not (odd or history.is_noisy)
-            self._start_probing(history, [*odd, others[-1]][0], PROBE**4 if is_smooth else PROBE)
+            share = PROBE**4 if is_smooth else PROBE ** (1 - self.stalls / 2)
+            self._start_probing(history, [*odd, others[-1]][0], share)
         return None
 
     def _end(self, history: History, outcome: str) -> Step | None:
@@ -150,7 +157,7 @@ class Search:
         elif self.stalls >= STALLS:
             self.outcome = CONTRADICTED if is_wrong else STALLED
         elif is_wrong:  # noise can look like that once, by chance
-            self.descent.radius = 3 * self.descent.distance(self.stride) / PROBE
+            self.descent.radius = self.descent.distance(self.stride) / PROBE
         elif self.is_stalled:
             self.descent, self.gains = self.descent.afresh(history, centre), []
         self.is_stalled, self.bias, self.tried = False, 0.0, []
@@ -164,16 +171,16 @@ class Search:
         self.stride *= max(1, least / self.descent.distance(self.stride))
 
     def _compared(self, history: History, origin: int, new: int) -> dict[str, Any]:
-        """Counts surprises. A step too short to bend also adds to a measure of the noise."""
+        """Counts surprises. A step too short to change anything adds to a measure of the noise."""
         step = Segment.between(history, origin, new)
         self.surprises = self.surprises + 1 if step.unexplained.any() else 0
         shown = np.abs(step.discrepancy) / RANGE
-        is_telling = (np.abs(step.bend) + step.leeway < shown) & (shown < history.noise / PROBE)
+        expected = np.abs(step.integral) + np.abs(step.bend) + step.leeway
+        is_telling = (expected < shown) & (shown < history.noise / PROBE)
         return {"noise": np.maximum(history.noise, np.where(is_telling, shown, 0))}
 
-    def _measured(self, history: History) -> dict[str, Any]:
-        (first, second, _), found = self.probes, Measured.along(history, self.probes)
-        self.probes = []
+    def _measured(self, history: History, found: Measured) -> dict[str, Any]:
+        (first, second, *_), self.probes = self.probes, []
         if found.doubts_first:
             self.descent, self.is_stalled = self.descent.afresh(history, second), False
             return {"doubted": (*history.doubted, first)}
@@ -187,7 +194,8 @@ class Search:
             self.descent.radius = max(
                 self.descent.radius, 2 * self.descent.distance(self.stride) / PROBE
             )
-        return {"noise": noise, "slope_noise": found.scatter}
+        earlier = history.slope_noise if self.stalls else 0  # or else the gradient has moved on
+        return {"noise": noise, "slope_noise": np.maximum(earlier, found.scatter)}
 
     def _is_sluggish(self, history: History) -> bool:
         """Whether the last steps gained next to nothing, and many failed or followed noise."""
@@ -198,8 +206,10 @@ class Search:
         return bool(recent.sum() <= self._negligible(history))
 
     def _is_puzzled(self, history: History) -> bool:
-        """Whether two steps in a row were surprises, or three failed without an overshoot."""
-        runs = self.tried[-3:]
+        """Whether two short steps in a row were surprises, or three simply failed."""
+        runs, x = self.tried[-3:], history.X[self.descent.centre]
+        if not runs or np.linalg.norm((history.X[runs[-2:]] - x) / history.width) > SHORT:
+            return False
         if self.surprises > 1 or len(runs) < 3 or any(self.gains[-3:]) or history.is_noisy:
             return self.surprises > 1
         return bool(history.usable[runs].all()) and not set(runs) & set(self.descent.wild)
@@ -213,3 +223,9 @@ class Search:
 
 def _is_resolved(history: History, stride: NDArray | float) -> bool:
     return bool(np.linalg.norm(stride / history.width) > RESOLVED)
+
+
+def _is_rounding(history: History, centre: int, found: Conditions, step: Step) -> bool:
+    """Whether that is all that is left. In large units, no slope would ever get under `GTOL`."""
+    is_flat = (np.abs(found.residual) <= GTOL * found.steepest).all()
+    return bool(is_flat and step.remaining <= EPSILON * abs(history.y[centre]))

@@ -204,9 +204,9 @@ class TaylorModels:
     that agree on their settings share one model, so that hundreds cost little more than a few.
     """
 
-    def __init__(self, data: Neighbours, settings: list[Settings], is_noisy: bool) -> None:
+    def __init__(self, data: Neighbours, settings: list[Settings]) -> None:
         model = cache(partial(TaylorModel, data))
-        for changes in (_reaches, _powers, _noises)[: 2 + is_noisy]:
+        for changes in _reaches, _powers, _noises:
             options = {
                 s: [] if model(s).is_linear else list(changes(model(s))) for s in {*settings}
             }

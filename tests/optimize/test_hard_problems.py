@@ -167,9 +167,9 @@ def test_one_unconverged_run_is_not_the_optimum(run):
     assert result.history.y[run] > 15 or f"Run {run} is doubted" in result.message
 
 
-@pytest.mark.parametrize("factors", [[-1, -1], [1, -1]])
-def test_wrong_gradients_are_no_success(factors):
-    result = minimize(lambda x: (lumpy(x)[0], lumpy(x)[1] * factors), [2, 1.5])
+@pytest.mark.parametrize("offset", [[-8, -8], [3, -3]])
+def test_wrong_gradients_are_no_success(offset):
+    result = minimize(lambda x: (lumpy(x)[0], lumpy(x)[1] + offset), [2, 1.5])
     assert (result.success, result.status) == (False, 4) and "contradict" in result.message
 
 
