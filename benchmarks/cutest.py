@@ -43,7 +43,7 @@ class Run(NamedTuple):
 
 
 def names(share: int) -> list[str]:
-    """Every third, in the alphabet, of the small problems that have an objective."""
+    """Every fifth, in the alphabet, of the small problems that have an objective."""
     folder = files("optiprofiler.problem_libs.s2mpj")
     table = pd.read_csv(str(folder / "probinfo_python.csv"))
     table = table.query(f"dim <= {MAX_INPUTS} & mcon <= {MAX_CONSTRAINTS} & isfeasibility == 0")
@@ -166,7 +166,7 @@ def plot_profile(table: pd.DataFrame, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", nargs="*")
-    parser.add_argument("--shares", type=int, nargs="+", default=range(SHARES))
+    parser.add_argument("--shares", type=int, nargs="+", default=[3, 4], help="from 0 to 4")
     parser.add_argument("--plot", type=Path, default=Path("profile.png"))
     arguments = parser.parse_args()
     chosen = arguments.problems or [name for share in arguments.shares for name in names(share)]

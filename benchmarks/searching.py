@@ -11,7 +11,7 @@ import scipy.optimize
 import torch
 from numpy.typing import NDArray
 
-from gpytorch_degp.optimize import Optimizer
+from gpytorch_degp.optimize import Optimizer, minimize
 
 from .functions import FUNCTIONS, Function
 from .optimisation import log_ei, loop, values_only, with_gradients
@@ -71,6 +71,26 @@ METHODS: dict[str, Method] = {
 }
 
 
+def constrained_step() -> float:
+    """CPU seconds for each of the default 120 steps, with 10 inputs and 10 constraints."""
+    A, C = np.random.default_rng(0).normal(size=(2, 10, 10)) * [[[0.7]], [[0.3]]]
+    limits = scipy.optimize.NonlinearConstraint(
+        lambda x: np.sin(A @ x) + 0.15 * ((x - C) ** 2).sum(-1),
+        -np.inf,
+        1.2,
+        lambda x: np.cos(A @ x)[:, None] * A + 0.3 * (x - C),
+    )
+    start = time.process_time()
+    result = minimize(
+        lambda x: ((x**2 + np.sin(3 * x)).sum(), 2 * x + 3 * np.cos(3 * x)),
+        np.ones(10),
+        bounds=[(-2, 2)],
+        constraints=limits,
+        progress=False,
+    )
+    return (time.process_time() - start) / result.nfev
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("functions", nargs="*", default=list(BUDGETS))
@@ -100,6 +120,7 @@ def main() -> None:
             wins = f"{(finals[0][:seeds] <= finals[-1] + TIE).sum()} of {seeds}"
             print(f"| {name} | {method} | {median[-1]:.2g} | {wins} | {seconds:.2f} |", flush=True)
         ax.set(title=name, xlabel="evaluations")
+    print(f"Under constraints, a step takes {constrained_step():.2f} s.")
     axes[0, 0].set_ylabel("regret: median and quartiles")
     figure.legend(
         *axes[0, 0].get_legend_handles_labels(),

@@ -41,6 +41,6 @@ def stretches(B: NDArray) -> NDArray:
     """Factors for the inputs' scales, `(d,)`, that leave their curvatures nearly alike."""
     if not (B.diagonal() > 0).all():
         return np.ones(len(B))
-    logs = -np.log(B.diagonal()) / 2
+    logs = -np.log(B.diagonal() / B.diagonal().max()) / 2
     logs -= np.median(logs)
     return np.exp(logs - logs.clip(-np.log(EVEN), np.log(EVEN)))

@@ -69,12 +69,15 @@ class Measured(NamedTuple):
 
     @staticmethod
     def along(history: History, runs: list[int]) -> "Measured | None":
-        """`None` if it needs another run. Three show noise, and a fourth tells that from a bias."""
+        """`None` if it needs another run. A fourth tells noise from a bias or a sharp bend."""
         if len(runs) < 3:
             return None
-        slopes = history.slopes[runs[:3]] * history.width
-        scatter = np.linalg.norm(np.diff(slopes, 2, axis=0)[0], axis=-1) / 6**0.5
-        scatter *= scatter > EVEN * np.linalg.norm(slopes[2] - slopes[0], axis=-1)
+        slopes = history.slopes[runs] * history.width
+        differences = [np.diff(slopes, order, axis=0)[:1].sum(0) for order in (1, 2, 3)]
+        first, second, third = np.linalg.norm(differences, axis=-1)
+        # The differences of a smooth gradient fall with their order, and those of noise grow.
+        is_rough = second > EVEN * first
+        scatter = third / 20**0.5 * (is_rough & (third > second / 2))
         history = replace(history, slope_noise=scatter)
         steps = [Segment.between(history, *pair) for pair in pairwise(runs)]
         misses = np.array([each.discrepancy for each in steps])
@@ -82,7 +85,7 @@ class Measured(NamedTuple):
         usual = np.maximum(APART * np.abs(misses[1]), CLEAR * np.abs(steps[0].integral))
         if (steps[0].unexplained & (np.abs(misses[0]) > usual)).any():
             return Measured(True, *np.zeros((3, len(scatter))))
-        if len(runs) == 3 and (is_off & (misses[0] * misses[1] > 0)).any():
+        if len(runs) == 3 and (is_rough | (is_off & (misses[0] * misses[1] > 0))).any():
             return None
         size = np.sqrt((misses**2).mean(0) / 2) * is_off
         is_biased = (np.abs(np.diff(misses, 2, axis=0)) < EVEN * np.abs(misses.mean(0))).any(0)

@@ -91,8 +91,11 @@ class Optimizer:
 
     @property
     def converged(self) -> bool:
-        """Whether a local search has ended with a success. A global one can always go on."""
-        return self._has_ended and not self._explores and self.result().success
+        """Whether a local search has ended; `result` says if that was at a minimum.
+
+        A global search can always go on.
+        """
+        return self._has_ended and not self._explores
 
     def ask(self, q: int = 1) -> NDArray:
         """q points to evaluate, `(q, d)`, which are pending until they are told.

@@ -117,7 +117,7 @@ class Search:
             step = self.descent.step(history, box, max_step or np.inf)
             if step and tol and is_feasible and step.remaining <= tol:
                 return self._end(history, SETTLED)
-            if step and is_feasible and gtol is None and _is_rounding(history, centre, found, step):
+            if step and is_feasible and gtol is None and self._is_rounding(history, found, step):
                 return self._end(history, ROUNDED)
             if step and not (step.point == history.X).all(-1).any():
                 return step
@@ -197,11 +197,19 @@ class Search:
         earlier = history.slope_noise if self.stalls else 0  # or else the gradient has moved on
         return {"noise": noise, "slope_noise": np.maximum(earlier, found.scatter)}
 
+    def _is_rounding(self, history: History, found: Conditions, step: Step) -> bool:
+        """Whether that is all that is left. In large units, no slope ever gets under `GTOL`."""
+        size, last = abs(history.y[self.descent.centre]), self.gains[-1] if self.gains else 0
+        # Only a short last step has tested the curvature that `remaining` rests on.
+        is_known = 0 < last <= GTOL**2 * size and step.remaining <= EPSILON * size
+        return bool(is_known and (np.abs(found.residual) <= GTOL * found.steepest).all())
+
     def _is_sluggish(self, history: History) -> bool:
-        """Whether the last steps gained next to nothing, and many failed or followed noise."""
+        """Whether the last steps gained next to nothing, and were no steady way along a valley."""
         patience = min(history.X.shape[1], 10) + 6
         recent = np.array(self.gains[-patience:])
-        if len(self.tried) < patience or not (history.is_noisy or (recent == 0).mean() > 1 / 3):
+        is_blind = history.is_noisy or not history.feasible[self.descent.centre]
+        if len(self.tried) < patience or not (is_blind or (recent == 0).mean() > 1 / 3):
             return False
         return bool(recent.sum() <= self._negligible(history))
 
@@ -223,9 +231,3 @@ class Search:
 
 def _is_resolved(history: History, stride: NDArray | float) -> bool:
     return bool(np.linalg.norm(stride / history.width) > RESOLVED)
-
-
-def _is_rounding(history: History, centre: int, found: Conditions, step: Step) -> bool:
-    """Whether that is all that is left. In large units, no slope would ever get under `GTOL`."""
-    is_flat = (np.abs(found.residual) <= GTOL * found.steepest).all()
-    return bool(is_flat and step.remaining <= EPSILON * abs(history.y[centre]))

@@ -76,7 +76,7 @@ class TaylorModel:
     def __init__(self, data: Neighbours, settings: Settings) -> None:
         self.data, self.settings = data, settings
         U, curvatures = data.offsets, data.curvatures
-        logs = np.log(curvatures) if curvatures.all() else 0 * curvatures
+        logs = np.log(curvatures / curvatures.max()) if curvatures.all() else 0 * curvatures
         shape = np.exp(settings.power * (logs - logs.mean()))
         furthest = (U**2 @ shape).max() if len(U) else 1
         self._root = np.sqrt(shape / (settings.reach * furthest))  # of M

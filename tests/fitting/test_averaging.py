@@ -100,3 +100,10 @@ def test_lengthscales_that_follow_the_slopes_serve_very_many_inputs():
 
 def test_gradients_that_are_noise_do_not_excuse_a_member_that_fits_the_values_by_chance():
     assert stress.verdicts_on(153) == ["judged"]
+
+
+def test_both_moments_at_once_are_the_mean_and_the_variance():
+    X, y, G = sample(12, 2, f=lambda X: (12 * X.prod(-1)).sin() + (X[:, 0] - 0.5).abs())
+    quiet_fit(model := DerivativeGP(X, y, grad=G))
+    posterior = model.posterior(uniform(4, 3, 2, seed=1), observation_noise=True)
+    close(torch.stack(posterior.moments), torch.stack([posterior.mean, posterior.variance]), 1e-7)

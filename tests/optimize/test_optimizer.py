@@ -57,7 +57,7 @@ def test_a_descent_in_a_file_of_format_1_goes_on_where_it_was():
     while len(X):
         optimizer.tell(X, *waves(X))
         X = optimizer.ask()
-    assert optimizer.converged and len(optimizer.history) < 17
+    assert optimizer.result().success and len(optimizer.history) < 17
 
 
 def test_the_schema_has_the_whole_state(tmp_path):
