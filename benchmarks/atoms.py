@@ -61,7 +61,7 @@ def main() -> None:
     for name, group in systems(parser.parse_args().seeds).items():
         calls = gmean(np.array([[relaxed(k, atoms)[0] for k in kinds] for atoms in group]))
         print(f"| {name} | {' | '.join(f'{n:.1f}' for n in calls)} | {calls[0] / calls[1]:.2f} |")
-    large = rattled(Decahedron("Cu", 3, 3, 0), 0)
+    large = rattled(Octahedron("Cu", 6, 2), 0)
     calls, seconds = relaxed(DerivativeGPOptimizer, large)
     print(f"{len(large)} atoms take {calls} steps of {seconds:.2f} s.")
 

@@ -18,7 +18,6 @@ STIFFNESS = 5.0  # eV/Å², at the sum of two covalent radii, if that is 2 Å
 DECAY = 3.0  # of its logarithm, per such length
 REACH = 1.6  # in such lengths
 SIDEWAYS = 0.05  # of the stiffness along the spring
-UNKNOWN = 70.0  # eV/Å², where there are no springs, as ASE's BFGS has it
 ANCHOR = 0.1  # of the mean stiffness; it keeps whole molecules from drifting for free
 
 
@@ -93,7 +92,7 @@ def _hessian(system: Any, size: int) -> NDArray:
     """A guess, `(size, size)`. Whatever is no atom's position has the mean stiffness."""
     atoms = system.atoms if isinstance(system, UnitCellFilter) else system
     springs = _springs(atoms) if isinstance(atoms, Atoms) else np.zeros((0, 0))
-    own, typical = len(springs), springs.diagonal().sum() / max(len(springs), 1) or UNKNOWN
+    own, typical = len(springs), springs.diagonal().sum() / max(len(springs), 1) or STIFFNESS
     H = typical * np.eye(size)
     if own:
         free = _projector(atoms)

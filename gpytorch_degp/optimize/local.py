@@ -98,7 +98,7 @@ class Descent:
 
     def update(self, history: History, box: Box, origin: int, new: int, expected: float) -> float:
         """Take in the run `new`, a step from `origin` with an `expected` gain. Gives its gain."""
-        self.length = self.distance(history.X[new], history.X[origin])
+        self.length = self.distance(history.X[new], history.X[origin]) or self.length / 4
         if history.failed[new]:
             self.radius = FAILED_SHRINK ** history.failed[new::-1].argmin() * self.length
             return 0.0

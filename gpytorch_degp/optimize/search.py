@@ -115,7 +115,7 @@ class Search:
         is_puzzled = self._is_puzzled(history)
         if not (is_puzzled or self._is_sluggish(history)):
             step = self.descent.step(history, box, max_step or np.inf)
-            if step and tol and is_feasible and step.remaining <= tol:
+            if step and tol and is_feasible and self._is_settled(step, tol, 10 * tol):
                 return self._end(history, SETTLED)
             if step and is_feasible and gtol is None and self._is_rounding(history, found, step):
                 return self._end(history, ROUNDED)
@@ -124,7 +124,8 @@ class Search:
         if excess <= 1:
             return self._end(history, CONVERGED)
         self.is_stalled, self.surprises = not is_puzzled, 0
-        if others := [run for run in self.tried[-4:] if run != centre and history.usable[run]]:
+        is_other = history.usable & (history.X[centre] != history.X).any(-1)
+        if others := [run for run in self.tried[-4:] if is_other[run]]:
             # Only steps that went wrong tell on what scale to look for the noise.
             odd = [run for run in others if Segment.between(history, centre, run).unexplained.any()]
             is_smooth = self.gains[-1] and not (odd or history.is_noisy)
@@ -165,9 +166,7 @@ class Search:
     def _start_probing(self, history: History, towards: int, share: float) -> None:
         x, self.tried = history.X[self.descent.centre], []
         self.probes, self.stride = [self.descent.centre], share * (history.X[towards] - x)
-        least = (
-            16 * EPSILON * self.descent.distance(x)
-        )  # or the runs would be rounded to the same point
+        least = 16 * EPSILON * self.descent.distance(x)  # or else the runs would round to one point
         self.stride *= max(1, least / self.descent.distance(self.stride))
 
     def _compared(self, history: History, origin: int, new: int) -> dict[str, Any]:
@@ -197,11 +196,14 @@ class Search:
         earlier = history.slope_noise if self.stalls else 0  # or else the gradient has moved on
         return {"noise": noise, "slope_noise": np.maximum(earlier, found.scatter)}
 
+    def _is_settled(self, step: Step, remaining: float, last_gain: float) -> bool:
+        """Only a small last gain has tested the curvature on which `step.remaining` rests."""
+        return bool(self.gains and 0 < self.gains[-1] <= last_gain and step.remaining <= remaining)
+
     def _is_rounding(self, history: History, found: Conditions, step: Step) -> bool:
         """Whether that is all that is left. In large units, no slope ever gets under `GTOL`."""
-        size, last = abs(history.y[self.descent.centre]), self.gains[-1] if self.gains else 0
-        # Only a short last step has tested the curvature that `remaining` rests on.
-        is_known = 0 < last <= GTOL**2 * size and step.remaining <= EPSILON * size
+        size = abs(history.y[self.descent.centre])
+        is_known = self._is_settled(step, EPSILON * size, GTOL**2 * size)
         return bool(is_known and (np.abs(found.residual) <= GTOL * found.steepest).all())
 
     def _is_sluggish(self, history: History) -> bool:
@@ -220,7 +222,8 @@ class Search:
             return False
         if self.surprises > 1 or len(runs) < 3 or any(self.gains[-3:]) or history.is_noisy:
             return self.surprises > 1
-        return bool(history.usable[runs].all()) and not set(runs) & set(self.descent.wild)
+        is_new = history.usable[runs] & (history.X[runs] != x).any(-1)
+        return bool(is_new.all()) and not set(runs) & set(self.descent.wild)
 
     def _negligible(self, history: History) -> float:
         """A gain. Exact gradients can still tell one that the values' noise hides."""
