@@ -124,15 +124,8 @@ class Candidate:
 
     @property
     def optimism(self) -> float:
-        """1 + (p/N)²: how much p hyperparameters that have seen all N rows flatter the errors.
-
-        Derivatives only count by the share of their variance that is predicted. Where they are
-        noise, nothing stops the hyperparameters from matching the few values.
-        """
-        counts = self.problem.data.orders[self._own_rows].bincount().tolist()
-        shares = (max(1 - self.spread(k) ** 2, 0) if k else 1 for k in range(len(counts)))
-        rows = sum(count * share for count, share in zip(counts, shares, strict=True) if count)
-        return 1 + (self.fit.free / max(rows, 1)) ** 2
+        """1 + (p/N)²: how much p hyperparameters that have seen all N rows flatter the errors."""
+        return 1 + (self.fit.free / max(int(self._own_rows.sum()), 1)) ** 2
 
     @cached_property
     def variance_scale(self) -> float:

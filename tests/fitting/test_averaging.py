@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import stress
 from gpytorch_degp import DerivativeGP
 
 from ..helpers import close, moments, normal, plain_fit, quiet_fit, rmse, sample, tensor, uniform
@@ -96,10 +95,6 @@ def test_lengthscales_that_follow_the_slopes_serve_very_many_inputs():
     (X, y, G), (test, truth, _) = sample(15, 500, f=f), sample(200, 500, 1, f)
     plain_fit(model := DerivativeGP(X, y, grad=G, noise="exact"))
     assert rmse(model, test, truth) < 0.3 * truth.std()
-
-
-def test_gradients_that_are_noise_do_not_excuse_a_member_that_fits_the_values_by_chance():
-    assert stress.verdicts_on(153) == ["judged"]
 
 
 def test_both_moments_at_once_are_the_mean_and_the_variance():
