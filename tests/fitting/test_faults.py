@@ -62,6 +62,8 @@ def distrusting(model, fit=plain_fit):
     """The report, once exactly one warning and the summary have said the same as it does."""
     with pytest.warns(DistrustWarning) as caught:
         report = fit(model)
+    # The first ensemble in a process imports a part of PyTorch that warns about itself.
+    caught = [each for each in caught if "torch.jit" not in str(each.message)]
     assert len(caught) == 1 and report.distrusted
     assert all(s in str(caught[0].message) and s in repr(model) for s in report.distrusted)
     return report
