@@ -21,6 +21,8 @@ from threadpoolctl import threadpool_limits
 
 from gpytorch_degp.optimize import minimize
 
+from .descent import Enough
+
 MAX_INPUTS, MAX_CONSTRAINTS, MAX_FILE = 20, 50, 20_000  # larger files hold slow tables of data
 LIMIT, ACCURACY, SHARES = 500, 1e-6, 5
 PEERS = {
@@ -28,10 +30,6 @@ PEERS = {
     "bounded": ("L-BFGS-B", {"ftol": 0, "gtol": 1e-10}),
     "constrained": ("SLSQP", {"ftol": 1e-14}),
 }
-
-
-class Enough(Exception):
-    """The limit is reached."""
 
 
 class Run(NamedTuple):

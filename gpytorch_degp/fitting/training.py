@@ -99,9 +99,10 @@ def _likelihood(problem: Problem, fit: Fit, cheap: bool) -> Likelihood:
 def _objective(
     problem: Problem, likelihood: Likelihood, starts: list[Fit], nugget_noise: float = 0.0
 ) -> Objective:
-    informed = Informed(problem, likelihood, starts, nugget_noise)
-    if problem.method in (NEWTON, GLOBAL) and informed.applies():
-        return informed
+    if problem.method in (NEWTON, GLOBAL):
+        informed = Informed(problem, likelihood, starts, nugget_noise)
+        if informed.applies():
+            return informed
     return Objective(problem, likelihood, starts, nugget_noise)
 
 

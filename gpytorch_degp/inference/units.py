@@ -41,7 +41,7 @@ class _Transformed(Wrapper):
         return self._restored(self.base.mean, rows)
 
     def moments(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        if not _are_values(rows):
+        if not rows.are_values:
             return super().moments(rows)
         latent, variance = self.base.moments(rows)
         mean, slope = self.output.linearised(latent)
@@ -101,7 +101,7 @@ class Unwarped(_Transformed):
         super().__init__(base, partial(Modulated, linearised=partial(_linearised, base)))
 
     def variance(self, rows: Rows) -> Tensor:
-        return self.moments(rows)[1] if _are_values(rows) else super().variance(rows)
+        return self.moments(rows)[1] if rows.are_values else super().variance(rows)
 
     def explained(self, rows: Rows) -> Factors:
         terms = [
@@ -130,10 +130,6 @@ class Unwarped(_Transformed):
     def _restored(self, latent: Paths, rows: Rows) -> Tensor:
         table = _composition(self.output.inverse, latent, rows.terms, 0)(rows.terms)
         return rows.totals(rows.terms.flatten(table))
-
-
-def _are_values(rows: Rows) -> bool:
-    return rows.terms is rows and not rows.slots
 
 
 def _linearised(latent: Process, rows: Rows) -> list[tuple[Rows, Tensor]]:

@@ -80,7 +80,7 @@ class Posterior(GPyTorchPosterior):
     @_lazy
     def mean(self) -> Tensor:  # type: ignore[override]
         process, rows, plain = self._process, self._rows, self._table(variance=False)
-        X, values_only = rows.X, rows.terms is rows and not rows.slots and rows.width == 1
+        X, values_only = rows.X, rows.are_values and rows.width == 1
         few = 0 < X.shape[:-1].numel() <= process.piece_rows(Rows(X.flatten(0, -2)))
         if not (values_only and few) or is_transformed(X):
             return plain

@@ -67,6 +67,10 @@ class Rows:
         """The products of slots that these rows are sums of: for plain rows, themselves."""
         return self
 
+    @property
+    def are_values(self) -> bool:
+        return self.terms is self and not self.slots
+
     def collect(self, matrix: Tensor) -> Tensor:
         """From a line for each of the `terms`, `(..., terms.size, c)`, to `(..., size, c)`."""
         return matrix

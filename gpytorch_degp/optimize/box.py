@@ -37,8 +37,13 @@ class Box:
             np.where(finite, self.lower, 0) / 2 + np.where(finite, self.upper, 0) / 2
         )
 
-    def inputs(self, mask: NDArray) -> "Box":
-        return Box(self.lower[mask], self.upper[mask], self.width[mask])
+    @property
+    def without_fixed(self) -> "Box":
+        return Box(self.lower[self.free], self.upper[self.free], self.width[self.free])
+
+    def room(self, x: NDArray) -> NDArray:
+        """The distances to the upper bounds, and then to the lower ones, `(2, d)`."""
+        return np.array([self.upper - x, x - self.lower])
 
     def clipped(self, x: NDArray) -> NDArray:
         return np.clip(x, self.lower, self.upper)

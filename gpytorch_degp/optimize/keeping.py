@@ -18,6 +18,7 @@ class Keeper:
 
     def __init__(self, constraints: list[Limited], box: Box) -> None:
         self.constraints, self.box = [each for each in constraints if np.any(each.kept)], box
+        self.is_linear = all(each.is_linear for each in self.constraints)
         self.inside: NDArray | None = None  # the last point that met them
 
     def nearest(self, x: NDArray) -> NDArray:
@@ -26,7 +27,7 @@ class Keeper:
             self.inside = found
             return found
         if self.inside is None:
-            if all(each.is_linear for each in self.constraints):
+            if self.is_linear:
                 return x
             raise ValueError("No point near x0 meets the constraints that have keep_feasible.")
         towards = (self.inside + (x - self.inside) / 2**k for k in range(1, HALVINGS))
@@ -39,21 +40,20 @@ class Keeper:
     def _meets(self, x: NDArray) -> bool:
         values, slopes, equal, *_ = self._at(x)
         rounding = ROUNDING * np.abs(slopes) @ (np.abs(x) + self.box.width)
-        is_strict = not all(each.is_linear for each in self.constraints)
-        least = 0 if is_strict else -rounding
+        least = -rounding if self.is_linear else 0
         return bool(np.where(equal, np.abs(values) <= rounding, values >= least).all())
 
     def _projected(self, x: NDArray) -> NDArray:
         box, first, identity = self.box, self._at(x), np.eye(len(x))
         norms = np.linalg.norm(first.slopes * box.width, axis=-1).clip(EPSILON**2)
-        margins = MARGIN * ~first.equal * (not all(each.is_linear for each in self.constraints))
+        margins = MARGIN * ~first.equal * (not self.is_linear)
         missed = np.where(first.equal, np.abs(first.values), -first.values) / norms
         length = float(np.fmax(missed.max(), MARGIN))
         bounded = np.isfinite([*box.lower, *box.upper])
 
         def functions(u: NDArray) -> tuple[NDArray, NDArray]:
             at = self._at(point := x + length * box.width * u)
-            room = np.ravel(np.array([point - box.lower, box.upper - point]) / box.width)[bounded]
+            room = np.ravel(box.room(point)[::-1] / box.width)[bounded]
             values = np.concatenate([at.values / norms - margins, room]) / length
             walls = np.vstack([identity, -identity])[bounded]
             slopes = np.vstack([u, at.slopes * box.width / norms[:, None], walls])

@@ -14,7 +14,7 @@ from .noise import Segment
 from .optimality import Conditions
 from .steps import StepProblem
 from .taylor import Neighbours, Settings, TaylorModels
-from .walls import approached, poles_reached, room, walls
+from .walls import approached, poles_reached, walls
 
 MAX_NEIGHBOURS = 24  # bounds the cost of a step
 GOOD = 0.25  # the share of its predicted gain with which a step doubles the region
@@ -66,7 +66,7 @@ class Descent:
 
         So it does with bounds, if it `is_only` descending, and no exploration does that.
         """
-        is_bounded = (room(history.X[centre], box) <= box.width).any()
+        is_bounded = (box.room(history.X[centre]) <= box.width).any()
         is_limited = len(history.equal) or (is_bounded and is_only)
         radius = FIRST_STEP * (len(box.width) ** 0.5 if is_limited else 1)
         return Descent(centre, box.width, radius, radius)
@@ -169,7 +169,7 @@ class Descent:
             history.equal,
             found.multipliers,
             found.residual * self.scale @ axes,
-            (found.pushes * self.scale, (room(x, box) / self.scale).min(0), axes),
+            (found.pushes * self.scale, (box.room(x) / self.scale).min(0), axes),
             (normals[distances < self.radius] @ axes, distances[distances < self.radius]),
             self.radius,
             self.length,

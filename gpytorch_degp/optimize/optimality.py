@@ -42,7 +42,7 @@ class Conditions:
         slopes, identity, m = history.slopes[run] * width, np.eye(len(x)), len(equal)
         normals = np.vstack([slopes[1:], -slopes[1:][equal], identity, -identity])
         slack = (np.abs(history.values[run, 1:]) - CLEAR * history.errors[run, 1:]).clip(0)
-        room = np.array([x - box.lower, box.upper - x]) / width
+        room = box.room(x)[::-1] / width
         slack = np.concatenate([slack, slack[equal], *room])
         is_active = np.concatenate([equal | (history.values[run, 1:] <= 0), equal[equal]])
         is_active = np.pad(is_active, (0, room.size))

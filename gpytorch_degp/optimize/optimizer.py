@@ -133,13 +133,8 @@ class Optimizer:
         for new in range(before, len(self.history)):
             asked, search = self._answered(self.history.X[new]), self._search
             if search and asked and asked.centre is not None:
-                found = search.update(
-                    self._free_history,
-                    self._box.inputs(self._box.free),
-                    asked.centre,
-                    new,
-                    asked.gain,
-                )
+                free = self._free_history, self._box.without_fixed
+                found = search.update(*free, asked.centre, new, asked.gain)
                 self.history = replace(self.history, **found)
                 self._last = "step" if search.descent.centre == new or search.probes else "misstep"
             elif self._is_new_centre(new):
@@ -192,7 +187,7 @@ class Optimizer:
 
     def _start_at(self, centre: int) -> None:
         self._queue = []
-        box = self._box.inputs(self._box.free)
+        box = self._box.without_fixed
         self._search = Search(Descent.starting(self._free_history, box, centre, not self._explores))
         self._pending = [Pending(each.point) for each in self._pending]
 
@@ -218,13 +213,13 @@ class Optimizer:
         search, box, history = self._search, self._box, self.history
         if not search or search.outcome or any(each.centre is not None for each in self._pending):
             return None
-        if step := search.step(self._free_history, box.inputs(box.free), self._tolerances):
+        if step := search.step(self._free_history, box.without_fixed, self._tolerances):
             return step
-        self._ends[end := search.descent.centre] = search.outcome
+        self._ends[search.descent.centre] = search.outcome
         best = history.best
         if best is None or best in self._retried or not history.feasible[best]:
             return None
-        if any(is_as_good_as_any(history, box, run) for run in {end, *self._ends}):
+        if any(is_as_good_as_any(history, box, run) for run in self._ends):
             return None
         self._retried.append(best)
         self._start_at(best)  # it ended above a point that it had left behind
@@ -267,11 +262,11 @@ class Optimizer:
 
     def _probe(self, taken: NDArray, rng: np.random.Generator) -> NDArray:
         """For a batch: a step's length in a random direction, which tells the curvature there."""
-        box = self._box.inputs(self._box.free)
+        box = self._box.without_fixed
         centre, scale, length = taken[0], box.width, FIRST_STEP
         if descent := self._search and self._search.descent:
             centre, scale = taken[descent.centre], descent.scale
-            last = float(np.linalg.norm((taken[-1] - centre) / scale))
+            last = descent.distance(taken[-1], centre)
             length = min(descent.radius, last or np.inf)
         direction = rng.normal(size=len(centre))
         step = length * scale * direction / np.linalg.norm(direction)

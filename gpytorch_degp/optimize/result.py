@@ -104,7 +104,7 @@ def is_as_good_as_any(history: History, box: Box, run: int) -> bool:
 
 
 def _conditions(history: History, box: Box, run: int) -> Conditions:
-    return Conditions.at(history.inputs(box.free), run, box.inputs(box.free))
+    return Conditions.at(history.inputs(box.free), run, box.without_fixed)
 
 
 def _remarks(history: History) -> str:

@@ -80,7 +80,9 @@ class StepProblem:
 
     def _shortfalls(self, u: NDArray) -> NDArray:
         """The signed amounts by which the scaled constraints are missed."""
-        values = self._constraints(u)[0]
+        return self._missed(self._constraints(u)[0])
+
+    def _missed(self, values: NDArray) -> NDArray:
         return np.where(self.equal, values, np.minimum(values, 0))
 
     def _meets(self, u: NDArray, allowed: NDArray) -> bool:
@@ -105,7 +107,7 @@ class StepProblem:
 
         def functions(u: NDArray) -> tuple[NDArray, NDArray]:
             values, slopes = self._constraints(u)
-            missed = np.where(self.equal, values, np.minimum(values, 0))
+            missed = self._missed(values)
             value, slope = missed @ missed / size, 2 * missed @ slopes / size
             return np.append(value, values[kept]), np.vstack([slope, slopes[kept]])
 
