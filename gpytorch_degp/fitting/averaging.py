@@ -10,7 +10,7 @@ from .members import member_fits
 from .optimisers import Effort
 from .plain import from_values, pilot, plain_fit, tied_to_slopes
 from .problem import Fit, Parameters, Problem
-from .starts import QUIET, noise_levels, optional_noise, with_noise
+from .starts import noise_levels, optional_noise, with_noise
 from .training import BRISK, LARGE, THOROUGH, screened, trained, uses_cheap_likelihood
 from .training_data import CHEAP_ROWS
 
@@ -35,13 +35,24 @@ def fitted_members(
         fits.insert(0, plain_fit(problem, trust, False, hints))
     if plain in fits and problem.chooses_kernel and problem.view(trust).likelihood.is_wide:
         fits.append(tied_to_slopes(problem, trust))  # so many free lengthscales can overfit
-    levels = noise_levels(problem, plain)
-    if plain in fits and len(levels) > 1 and levels.get(0, 0) > QUIET and not trust.rescaled:
-        # The likelihood takes a step for noise on the values, as the many slopes all agree.
-        alone = from_values(problem, trust).having(trust=trust)
-        drowned = with_noise(problem, alone, {order: DROWNED for order in levels if order})
-        fits += screened(problem, [replace(drowned, is_held=True)])
     return [Candidate(problem, fit, sampled=True) for fit in fits]
+
+
+def without_derivatives(problem: Problem, trust: Trust) -> list[Candidate]:
+    """One more member, in which noise drowns them, if they may have any.
+
+    The likelihood takes a step for noise on the values, as the many slopes all agree. And one wrong
+    gradient may do much harm, and yet not be so far off that it can be dropped.
+    """
+    orders, view = optional_noise(problem, trust), problem.view(trust)
+    if 0 not in orders or len(orders) < 2 or trust.rescaled or problem.required:
+        return []
+    if view.likelihood.is_wide or view.data.has_sums:
+        return []
+    alone = from_values(problem, trust).having(trust=trust)
+    drowned = with_noise(problem, alone, {order: DROWNED for order in orders if order})
+    (fit,) = screened(problem, [replace(drowned, is_held=True)])
+    return [Candidate(problem, fit, sampled=True)]
 
 
 def finished(problem: Problem, tried: list[Candidate], most: int | None) -> list[Candidate]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ..data.trust import Trust
-from .averaging import fitted_members
+from .averaging import fitted_members, without_derivatives
 from .design import is_grid
 from .held_out import Candidate, ranked
 from .plain import pilot
@@ -25,15 +25,11 @@ def on_trusted_data(
     problem: Problem, check_sign: bool, hints: Sequence[Parameters] = ()
 ) -> list[Candidate]:
     """The `fitted_members` of all the data, or of less if that is clearly better."""
-    trust, trusting = _diagnosis(problem, check_sign), fitted_members(problem, Trust(), hints)
-    if not trust:
-        return trusting
-    # The plain kernel may only have lacked a form that another member has.
-    doubting = fitted_members(problem, trust, hints)
-    heeding = [
-        each for each in trusting if not each.fit.is_held
-    ]  # that one ignores derivatives too
-    return doubting if _is_clearly_better(ranked(doubting), ranked(heeding)) else trusting
+    trust, members = _diagnosis(problem, check_sign), fitted_members(problem, Trust(), hints)
+    if trust:  # the plain kernel may only have lacked a form that another member has
+        doubting = fitted_members(problem, trust, hints)
+        members = doubting if _is_clearly_better(ranked(doubting), ranked(members)) else members
+    return members + without_derivatives(problem, members[0].structure.trust)
 
 
 def _diagnosis(problem: Problem, check_sign: bool) -> Trust:

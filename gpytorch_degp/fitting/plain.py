@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..data.trust import Source, Trust
 from .optimisers import GLOBAL
 from .problem import Fit, Parameters, Problem
+from .slopes import steepness_of
 from .starts import (
     LOUD,
     QUIET,
@@ -59,7 +60,10 @@ def from_values(problem: Problem, trust: Trust) -> Fit:
 
 def tied_to_slopes(problem: Problem, trust: Trust) -> Fit:
     """With lengthscales that are inversely as the slopes, so that only their size is learned."""
-    guess = typical(problem, simplest(problem, trust), power=2)
+    view = problem.view(trust)
+    rates = steepness_of(view.data, view.scaling.span).sqrt()
+    lengths = rates.norm() / rates / 2 * view.scaling.span / view.scaling.width
+    guess = typical(problem, simplest(problem, trust), lengths)
     starts = [replace(stretched(problem, guess, factor), is_held=True) for factor in TIED]
     return replace(screened(problem, starts)[0], free=1)
 

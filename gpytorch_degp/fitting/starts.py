@@ -40,18 +40,13 @@ def simplest(problem: Problem, trust: Trust) -> Fit:
     return fit
 
 
-def typical(problem: Problem, fit: Fit, power: int = 1) -> Fit:
-    """`fit` with the data's variance, and with lengthscales that suit its range and its slopes.
-
-    They are as their prior has them; or with a `power` of 2, inversely as the slopes' size.
-    """
+def typical(problem: Problem, fit: Fit, lengths: Tensor | None = None) -> Fit:
+    """`fit` with the data's variance, and with `lengths`; by default, as their prior has them."""
     model, view, changes = problem.model, problem.view(fit.structure.trust), Parameters()
     kernel, steepness = model.covar_module, fit.parameters[problem.name(model.likelihood.steepness)]
     if type(kernel) is ScaleKernel and kernel.raw_outputscale.requires_grad:
         changes |= _constrained(problem, kernel, "raw_outputscale", view.relative_size[0] ** 2)
-    lengths = typical_lengthscale(view.scaling, steepness**power)
-    if power > 1:  # a few steep inputs must not become far shorter than the range
-        lengths = lengths * (view.scaling.span / view.scaling.width / lengths).norm() / 2
+    lengths = typical_lengthscale(view.scaling, steepness) if lengths is None else lengths
     for part, span, axes in lengthscales_in(kernel, view.data.points):
         if part.raw_lengthscale.requires_grad:
             per_input = axes is not None and len(axes) == span.numel()
