@@ -86,9 +86,10 @@ def minimize(
     with progress_bar(progress, "minimize", " evaluations", budget) as bar:
         try:
             while len(optimizer.history) < budget and loop.advance():
-                bar.set_postfix(best=(result := loop.result()).fun, refresh=False)
+                if (best := optimizer.history.best) is not None:
+                    bar.set_postfix(best=optimizer.history.y[best], refresh=False)
                 bar.update()
-                if callback is not None and _stops(callback, result):
+                if callback is not None and _stops(callback, loop.result()):
                     return loop.final(**STOPPED)
         except KeyboardInterrupt:
             return loop.final(**STOPPED)

@@ -12,9 +12,10 @@ from .history import History
 from .merit import Merit, constraints_at
 from .noise import Segment
 from .optimality import Conditions
+from .poles import Chart, poles_reached
 from .steps import StepProblem
 from .taylor import Neighbours, Settings, TaylorModels
-from .walls import approached, poles_reached, walls
+from .walls import walls
 
 MAX_NEIGHBOURS = 24  # bounds the cost of a step
 GOOD = 0.25  # the share of its predicted gain with which a step doubles the region
@@ -22,7 +23,6 @@ EXACT = 0.1  # a step that misses that gain by less than this share doubles it t
 FAILED_SHRINK = 0.7  # for each failed run in a row; its wall does the rest
 WILD = 100.0  # an overshoot that loses so many times the gain that it aimed at is not modelled
 WILD_SHRINK = 0.2  # for each such overshoot among the last three steps
-APPROACHES = 3  # towards a bound that seemed to be a pole, before a step may reach it again
 ATTEMPTS = 6  # to find a step that gains
 
 
@@ -44,7 +44,7 @@ class Descent:
         length: That of the last step.
         pairs: The runs at the two ends of each step.
         wild: Runs that overshot so far that they say nothing about the centre.
-        poles: The bounds that seem to be singular, once for each approach that is still to come.
+        poles: Where each input seems to have one, just past a bound; or infinity.
         settings: For the model of the objective, and of each constraint.
         noise_level: That of the objective's gradient, as its model last had it.
     """
@@ -56,7 +56,7 @@ class Descent:
     merit: Merit = field(default_factory=Merit)
     pairs: list[tuple[int, int]] = field(default_factory=list)
     wild: list[int] = field(default_factory=list)
-    poles: list[int] = field(default_factory=list)
+    poles: NDArray | float = np.inf
     settings: list[Settings] = field(default_factory=list)
     noise_level: float = 0.0
 
@@ -75,10 +75,12 @@ class Descent:
         """With no guess at the Hessian and no settings, in case those have misled it."""
         steps = [self.distance(*history.X[list(pair)]) for pair in self.pairs]
         radius = float(np.median(steps)) if steps else FIRST_STEP
-        return Descent(centre, self.scale, radius, radius, wild=self.wild)
+        return Descent(centre, self.scale, radius, radius, wild=self.wild, poles=self.poles)
 
     def step(self, history: History, box: Box, max_step: float) -> Step | None:
         """The next point within the bounds; `None` if the models see no gain."""
+        chart, bounds = Chart(history.X[self.centre], self.poles), box
+        history, box = chart.history(history), chart.box(box)
         found = Conditions.at(history, self.centre, box, self.scale * min(self.radius, self.length))
         curvatures, axes = principal(self._rescaled(history, found.multipliers))
         self.radius = min(self.radius, max_step / self.scale.min(), NO_LIMIT)
@@ -86,9 +88,9 @@ class Descent:
         penalty = max(self.merit.penalty / 2, float(problem.norms[0]))
         self.merit = Merit(penalty, problem.norms[1:], found.multipliers)
         for _ in range(ATTEMPTS):
-            step = self.scale * (axes @ problem.solved())
-            point = box.reached(x, step / max(1, float(np.linalg.norm(step)) / max_step))
-            change = problem.change((point - x) / self.scale @ axes)
+            step = chart.back(self.scale * (axes @ problem.solved()))
+            point = bounds.reached(x, step / max(1, float(np.linalg.norm(step)) / max_step))
+            change = problem.change((chart.forward(point) - x) / self.scale @ axes)
             if (gain := self.merit.expected(history, self.centre, change)) > 0:
                 return Step(point, gain, max(gain, problem.most_to_gain))
             # SLSQP has lost its way on models that are wild so far out.
@@ -98,23 +100,23 @@ class Descent:
 
     def update(self, history: History, box: Box, origin: int, new: int, expected: float) -> float:
         """Take in the run `new`, a step from `origin` with an `expected` gain. Gives its gain."""
-        self.length = self.distance(history.X[new], history.X[origin]) or self.length / 4
+        end = Chart(history.X[origin], self.poles).forward(history.X[new])
+        self.length = self.distance(end, history.X[origin]) or self.length / 4
         if history.failed[new]:
             self.radius = FAILED_SHRINK ** history.failed[new::-1].argmin() * self.length
             return 0.0
         gain = self.merit.gain(history, origin, new)
         if not Segment.between(history, origin, new).is_quadratic.all():
-            poles = poles_reached(history, box, [origin, new], self.scale)
-            if poles or not gain > -WILD * expected:
-                self.wild, self.poles = [*self.wild, new], self.poles + poles * APPROACHES
+            poles = poles_reached(history, box, [origin, new])
+            if (is_singular := np.isfinite(poles).any()) or not gain > -WILD * expected:
+                self.wild.append(new)
+                self.poles = np.where(np.isfinite(poles), poles, self.poles)
                 shrink = WILD_SHRINK ** sum(run > new - 3 for run in self.wild)
-                self.radius = self.length * (0.5 if poles else shrink)
+                self.radius = self.length * (1 if is_singular else shrink)
                 return 0.0
         self.pairs.append((origin, new))
         self.takes(history, new)
         if gain > 0:
-            for bound in set(self.poles) & set(approached(history, box, [origin, new])):
-                self.poles.remove(bound)
             wider = max(self.radius, self.length * (4 if abs(gain / expected - 1) < EXACT else 2))
             self.radius = wider if gain > GOOD * expected else self.length
         elif self.noise_level:  # then a miss is mostly chance, and no fault of the radius
@@ -131,7 +133,8 @@ class Descent:
     def takes(self, history: History, new: int) -> bool:
         """Makes a run the centre if it has less merit, and says so."""
         if better := bool(history.usable[new] and self.merit.gain(history, self.centre, new) > 0):
-            self.centre = new
+            stretch = Chart(history.X[self.centre], self.poles).stretch(history.X[new])
+            self.centre, self.scale = new, self.scale * stretch
         return better
 
     def distance(self, a: NDArray | float, b: NDArray | float = 0.0) -> float:
@@ -161,7 +164,7 @@ class Descent:
             objective.settings + limits.settings,
             objective.noise_level,
         )
-        normals, distances = walls(history, box, x, self.scale, self.poles)
+        normals, distances = walls(history, box, x, self.scale)
         return StepProblem(
             objective,
             limits,

@@ -8,6 +8,10 @@ from numpy.typing import NDArray
 from .history import CLEAR, History
 from .noise import Segment
 
+# Over the least penalty that favours a step. Far from a curved constraint, a step only gets a part
+# of the way that it was promised.
+MARGIN = 6.0
+
 
 @dataclass
 class Merit:
@@ -34,7 +38,7 @@ class Merit:
         """
         before = constraints_at(history, start)
         if (nearer := self._nearer(history, before, before + change[1:])) > 0:
-            self.penalty = float(max(2 * change[0] / nearer, self.penalty))
+            self.penalty = float(max(MARGIN * change[0] / nearer, self.penalty))
         return self._gain(history, before, change, history.errors[start])
 
     def _gain(self, history: History, before: NDArray, change: NDArray, errors: NDArray) -> float:

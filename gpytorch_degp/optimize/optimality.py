@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import null_space
 from scipy.optimize import nnls
 
 from .box import Box
@@ -14,6 +15,7 @@ from .noise import Segment
 # methods, and also under this share of that input's steepest. Either alone is easily fooled.
 GTOL = 1e-5
 ACTIVE = 1e-3  # of the inputs' widths
+NUDGE = 3e-3  # the same; enough for a curvature to outweigh what is left of the slope
 VANISHED, ALIVE = 1e-8, 1e-4  # of an input's steepest slope
 FLATTEST = 1e-6  # of the steepest input; a flatter one may have nothing but rounding for a slope
 
@@ -101,3 +103,21 @@ def off_plateau(history: History, run: int) -> NDArray | None:
     if (point == x).all():
         return None
     return (point + x) / 2 if flat.all() else point
+
+
+def off_symmetry(history: History, box: Box, run: int) -> NDArray | None:
+    """A point to try, if no run has left some subspace through `run`.
+
+    From a symmetric start, the steps keep that symmetry, and so can end at a saddle.
+    """
+    x, width = history.X[run], history.width
+    offsets = (history.X[history.usable] - x) / width
+    is_active = history.equal | (history.values[run, 1:] <= history.tolerances[run])
+    walls = np.eye(len(x))[(box.room(x) == 0).any(0)]
+    known = np.vstack([offsets, history.slopes[run, 1:][is_active] * width, walls])
+    norms = np.linalg.norm(known, axis=-1)
+    unseen = null_space(known[norms > 0] / norms[norms > 0, None], FLATTEST)
+    direction = unseen @ (np.sqrt(np.arange(len(x)) + 2) @ unseen)  # it has no symmetry itself
+    if not direction.any():
+        return None
+    return box.clipped(x + NUDGE * width * direction / np.linalg.norm(direction))

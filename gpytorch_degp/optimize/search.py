@@ -10,7 +10,7 @@ from .box import Box
 from .history import CLEAR, EPSILON, History
 from .local import Descent, Step
 from .noise import Measured, Segment
-from .optimality import GTOL, Conditions, off_plateau
+from .optimality import GTOL, Conditions, off_plateau, off_symmetry
 
 AIM = 1e-3  # of the default tolerance; near a minimum, those digits cost a run or two
 PROBE = 1 / 30  # of a step that failed: close enough for a smooth function to look linear
@@ -59,7 +59,7 @@ class Search:
         is_stalled: Whether it is measuring because it gets no further.
         bias: As just measured, `(1 + m,)`.
         stalls: How often it has stalled since it last gained anything.
-        has_retreated: Whether it has checked that its end is no plateau.
+        has_retreated: Whether it has checked that its end is no plateau or saddle.
         outcome: Why it has ended, or nothing.
     """
 
@@ -98,7 +98,7 @@ class Search:
             if self.gains[-1] > self._negligible(history):
                 self.stalls = 0
             return self._compared(history, origin, new)
-        if self.descent.takes(history, new):  # a retreat from a plateau
+        if self.descent.takes(history, new):  # a way off a plateau or a saddle
             self.descent, self.has_retreated = Descent.starting(history, box, new), False
         return {}
 
@@ -108,7 +108,7 @@ class Search:
         found, is_feasible = Conditions.at(history, centre, box), history.feasible[centre]
         excess = found.excess(gtol) if is_feasible else np.inf
         if excess <= (AIM if gtol is None else 1):
-            return self._end(history, CONVERGED)
+            return self._end(history, box, CONVERGED)
         if self.is_stalled or np.any(self.bias):
             self._judge(history, found)
             return None
@@ -116,13 +116,13 @@ class Search:
         if not (is_puzzled or self._is_sluggish(history)):
             step = self.descent.step(history, box, max_step or np.inf)
             if step and tol and is_feasible and self._is_settled(step, tol, 10 * tol):
-                return self._end(history, SETTLED)
+                return self._end(history, box, SETTLED)
             if step and is_feasible and gtol is None and self._is_rounding(history, found, step):
-                return self._end(history, ROUNDED)
+                return self._end(history, box, ROUNDED)
             if step and not (step.point == history.X).all(-1).any():
                 return step
         if excess <= 1:
-            return self._end(history, CONVERGED)
+            return self._end(history, box, CONVERGED)
         self.is_stalled, self.surprises = not is_puzzled, 0
         is_other = history.usable & (history.X[centre] != history.X).any(-1)
         if others := [run for run in self.tried[-4:] if is_other[run]]:
@@ -133,15 +133,17 @@ class Search:
             self._start_probing(history, [*odd, others[-1]][0], share)
         return None
 
-    def _end(self, history: History, outcome: str) -> Step | None:
-        """Unless the centre's values are at odds with its last step's, or may be a plateau's."""
+    def _end(self, history: History, box: Box, outcome: str) -> Step | None:
+        """Unless the centre's values are at odds with its last step's, or it may be no minimum."""
         centre = self.descent.centre
+        doubts = off_plateau(history, centre), off_symmetry(history, box, centre)
+        points = [point for point in doubts if point is not None]
         pairs = [pair for pair in self.descent.pairs if centre in pair]
         if pairs and self.tried and Segment.between(history, *pairs[-1]).unexplained.any():
             self._start_probing(history, sum(pairs[-1]) - centre, PROBE)
-        elif not self.has_retreated and (point := off_plateau(history, centre)) is not None:
+        elif not self.has_retreated and points:
             self.has_retreated = True
-            return Step(point, 0.0)
+            return Step(points[0], 0.0)
         else:
             self.outcome = outcome
         return None

@@ -202,3 +202,25 @@ def test_scipys_conventions():
     assert fixed.success and fixed.nfev == 1 and fixed.x.tolist() == [1, 2]
     with pytest.raises(StopIteration):
         minimize(lambda x: next(iter(())), START)
+
+
+@pytest.mark.parametrize("bounds", [None, [(-3, 3)] * 2])
+def test_a_symmetric_start_does_not_end_at_the_saddle(bounds):
+    def wells(x):
+        along, across = x.sum() - 1, x[0] - x[1]
+        slope = 2 * along + 4 * across * (across**2 - 1) * np.array([1, -1])
+        return along**2 + (across**2 - 1) ** 2, slope
+
+    result = minimize(wells, [2.0, 2.0], bounds=bounds, search="local")
+    assert result.success and result.fun < 1e-10
+
+
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_minimum_close_to_a_pole(side):
+    def steep(x):
+        gap = side * (x - 5)
+        return (gap + 1e-4 / gap).sum(), side * (1 - 1e-4 / gap**2)
+
+    bounds = [sorted([5 + side * 1e-9, 5 + side * 4])] * 3
+    result = minimize(steep, 5 + side * np.array([1, 2, 3]), bounds=bounds, search="local")
+    assert result.success and result.fun == pytest.approx(0.06) and result.nfev < 50
