@@ -7,6 +7,7 @@ from .fitting import DistrustWarning, FitReport, fit
 from .kernels import (
     AsinhWarp,
     DerivativeKernel,
+    GeneralMaternKernel,
     HalfIntegerMaternKernel,
     KumaraswamyWarp,
     RadialKernel,
@@ -15,7 +16,7 @@ from .kernels import (
     WarpedKernel,
 )
 from .migrations import keep_module_names
-from .models import DerivativeGP, MultiOutputGP, MultiSubmodel
+from .models import DerivativeGP, MultiOutputGP, MultiSubmodel, VariationalDerivativeGP
 from .operators import Directional, Operator, Partial
 from .operators.algebra import gradient, hessian, laplacian
 from .prior.means import DerivativeMean, Trend
@@ -34,6 +35,7 @@ __all__ = [
     "Directional",
     "DistrustWarning",
     "FitReport",
+    "GeneralMaternKernel",
     "HalfIntegerMaternKernel",
     "KumaraswamyWarp",
     "MultiOutputGP",
@@ -45,6 +47,7 @@ __all__ = [
     "SmoothKernel",
     "SymmetricKernel",
     "Trend",
+    "VariationalDerivativeGP",
     "WarpedKernel",
     "check_gradients",
     "export",

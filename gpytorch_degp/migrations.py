@@ -66,6 +66,7 @@ def upgrade_state(state: dict[str, Any], prefix: str, model: Any) -> None:
     state.setdefault(f"{prefix}record._extra_state", _record_of_0_1().get_extra_state())
     state.setdefault(f"{prefix}likelihood.steepness", torch.ones_like(model.scaling.span))
     state.setdefault(f"{prefix}likelihood.drift", torch.zeros_like(model.likelihood.drift))
+    state.setdefault(f"{prefix}likelihood.offered_at", torch.full((SUMS + 1,), torch.inf))
     for name in "output_warp", *(f"terms.{term}" for term in model.terms):
         own = model.get_submodule(name).state_dict(prefix=f"{prefix}{name}.")
         if not state.keys() & own.keys():  # it is newer than the state, and so not in use
@@ -84,6 +85,7 @@ def upgrade_pickled_model(model: Any) -> None:
     model.terms, model.output_warp = Terms(scaling.span / scaling.width), OutputWarp(scaling.span)
     model.record, noise.follows_kernel = _record_of_0_1(model.columns), is_wide(model.data)
     noise.register_buffer("steepness", torch.ones_like(scaling.span))
+    noise.register_buffer("offered_at", scaling.span.new_full((SUMS + 1,), torch.inf))
     noise.drift = torch.nn.Parameter(scaling.span.new_zeros(2 * len(scaling.span)))
     scaling.logarithmic = False
     scaling.scales_outputs = bool(scaling.y_mean != 0 or scaling.y_std != 1)

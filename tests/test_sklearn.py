@@ -48,3 +48,26 @@ def test_gradients_that_were_scaled_too_are_taken():
         regressor = DerivativeGPRegressor().fit(scaler.transform(X), Y, G.numpy() * scaler.scale_)
     mean, std = regressor.predict(scaler.transform(X[:3]), return_std=True)
     np.testing.assert_allclose([mean, std], [Y[:3], np.zeros(3)], atol=1e-3)
+
+
+def test_several_targets_a_variance_for_each_row_and_samples():
+    variances = np.linspace(0.01, 0.1, 15)
+    given = X.numpy(), np.stack([Y, -2 * Y], -1), np.stack([G, -2 * G], 1)
+    regressor = DerivativeGPRegressor(alpha=variances, **PLAIN).fit(*given)
+    np.testing.assert_allclose(
+        regressor.model_[1].measurements.tables[0].variances[:, 0], variances
+    )
+    mean, std = regressor.predict(X[:4] + 0.5, return_std=True)
+    draws = regressor.sample_y(X[:4] + 0.5, 4000)
+    assert mean.shape == std.shape == (4, 2) and draws.shape == (4, 2, 4000)
+    np.testing.assert_allclose((draws.mean(-1) - mean) / std, 0, atol=0.06)
+    np.testing.assert_allclose(draws.std(-1), std, rtol=0.05)
+
+
+@pytest.mark.parametrize("kinds", [[7, 3, 5], ["steel", "tin", "zinc"]])
+def test_a_categorical_column(kinds):
+    frame = pd.DataFrame(X.numpy(), columns=["a", "b"]).assign(kind=pd.Categorical(kinds * 5))
+    regressor = DerivativeGPRegressor(**PLAIN).fit(frame, Y.numpy(), G.numpy())
+    assert regressor.model_.roles.categorical == (2,)
+    np.testing.assert_allclose(regressor.predict(frame[:2]), Y[:2], atol=1e-3)
+    assert regressor.sample_y(frame[:2], 3).shape == (2, 3)

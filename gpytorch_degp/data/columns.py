@@ -65,8 +65,8 @@ class Roles:
         """Whether it is a partial along a discrete column. Other such derivatives are refused."""
         if isinstance(operator, Partial):
             return bool(set(operator.axes) & set(self.axes))
-        rays = [ray for _, o, _ in operator.terms if isinstance(o, Directional) for ray in o.rays]
-        partials = [o for _, o, _ in operator.terms if isinstance(o, Partial)]
+        rays = [ray for _, o, *_ in operator.terms if isinstance(o, Directional) for ray in o.rays]
+        partials = [o for _, o, *_ in operator.terms if isinstance(o, Partial)]
         if any(ray[..., self.axes].any() for ray in rays) or any(map(self.ignores, partials)):
             raise ValueError(
                 f"{operator} differentiates along one of the columns {self.axes}, which hold "

@@ -32,17 +32,26 @@ class Dataset:
     weights: Tensor | None = None  # (N, T); zero for rows that are no sums
 
     @staticmethod
-    def from_tables(tables: Sequence[Table]) -> "Dataset":
-        """Drop what was not observed and exact repeats, and sort the rest."""
-        data = Dataset.listed(tables)
+    def from_tables(tables: Sequence[Table], tracked: bool = False) -> "Dataset":
+        """Drop what was not observed and exact repeats, and sort the rest.
+
+        Args:
+            tracked: Whether it is differentiable in the tables' numbers and coefficients.
+        """
+        data = Dataset.listed(tables, tracked)
         observed = data._take(~data.values.isnan())
         return observed._with_canonical_rays()._without_repeats().select(None)
 
     @staticmethod
-    def listed(tables: Sequence[Table]) -> "Dataset":
+    def listed(tables: Sequence[Table], tracked: bool = False) -> "Dataset":
         """Every entry, in the order given. A sum whose coefficients are all zero gets NaN."""
-        own_points = {id(table.X): table.X.detach() for table in tables}
-        points, inverse = torch.cat(list(own_points.values())).unique(dim=0, return_inverse=True)
+        with torch.set_grad_enabled(tracked):
+            return Dataset._listed(tables)
+
+    @staticmethod
+    def _listed(tables: Sequence[Table]) -> "Dataset":
+        own_points = {id(table.X): table.X for table in tables}
+        points, inverse = _distinct(list(own_points.values()))
         lengths = [len(X) for X in own_points.values()]
         point_of = dict(zip(own_points, inverse.split(lengths), strict=True))
         order = max(operator.order for table in tables for operator in table.operators)
@@ -57,8 +66,8 @@ class Dataset:
             if count:
                 parts = [_terms(op, table.X, count, order, rays) for op in table.operators]
                 sums.append([torch.stack(p, 1).flatten(0, 1) for p in zip(*parts, strict=True)])
-        values = torch.cat([table.values.detach().flatten() for table in tables])
-        variances = torch.cat([table.variances.detach().flatten() for table in tables])
+        values = torch.cat([table.values.flatten() for table in tables])
+        variances = torch.cat([table.variances.flatten() for table in tables])
         data = Dataset(
             points, torch.cat(rays), torch.cat(point), torch.cat(directions), values, variances
         )
@@ -108,6 +117,13 @@ class Dataset:
         used = (used if self.terms is None else torch.cat([used, self.terms.flatten()])).unique()
         along = torch.isin(torch.arange(self.dim, device=used.device), used)
         return along | self.rays[used[used >= self.dim] - self.dim].any(0)
+
+    @property
+    def tracked(self) -> list[Tensor]:
+        """Those of the tensors in its covariance that need gradients."""
+        return [
+            each for each in (self.points, self.weights) if each is not None and each.requires_grad
+        ]
 
     @property
     def has_sums(self) -> bool:
@@ -342,6 +358,17 @@ def find_rows(X: Tensor, among: Tensor) -> Tensor:
     return first[label[len(among) :]]
 
 
+def _distinct(tables: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The distinct points, and the number of each given one. Equal points share their gradient."""
+    X = torch.cat(tables)
+    points, inverse = X.detach().unique(dim=0, return_inverse=True)
+    if not X.requires_grad:
+        return points, inverse
+    moves = torch.cat([X.new_full((len(each), 1), each.requires_grad) for each in tables])
+    counts = torch.zeros_like(points).index_add(0, inverse, moves.expand_as(X)).clamp_min(1)
+    return points.index_add(0, inverse, (X - X.detach()) / counts[inverse]), inverse
+
+
 def _block_keys(point: Tensor, orders: Tensor) -> Tensor:
     _, point, counts = point.unique(return_inverse=True, return_counts=True)
     if not len(point) or len(counts) * counts.max() <= SINGLE_BLOCK_ROWS:
@@ -371,6 +398,6 @@ def _terms(
     """The operator's `terms` and `weights` at each point, padded to `count`."""
     terms = torch.full((len(X), count, order), NO_RAY, device=X.device)
     weights = X.new_zeros(len(X), count)
-    for i, (weight, part, _) in enumerate(operator.terms if operator.group == SUMS else ()):
-        terms[:, i], weights[:, i] = _directions(part, X, order, rays), weight.detach().to(X)
+    for i, term in enumerate(operator.terms if operator.group == SUMS else ()):
+        terms[:, i], weights[:, i] = _directions(term.operator, X, order, rays), term.coefficient(X)
     return terms, weights

@@ -51,7 +51,7 @@ class Observed:
         var = matched(var, "var", labels)
         self.operator, self.columns = operator.matched(Labels(labels.rows)), labels.columns
         self.X = as_points(points.reshape(1, -1) if values.numel() == 1 else points, "X")
-        check_operator(operator, self.X.shape)
+        check_operator(operator, self.X.shape, named=True)
         if values.shape[-2:] == (self.X.shape[-2], 1):
             values = values[..., 0]
         shape = (*values.shape[:-1], self.X.shape[-2])
@@ -122,7 +122,8 @@ def observe(
         for operator in (each.matched(labels) for each in as_operators(operators)):
             check_operator(operator, points.shape)
             parts = [
-                w.to(x) * _derivative(values[..., 0], x, part) for w, part, _ in operator.terms
+                term.coefficient(x) * _derivative(values[..., 0], x, term.operator)
+                for term in operator.terms
             ]
             observed.append(Observed(operator, points, torch.stack(parts).sum(0).detach()))
             observed[-1].columns, observed[-1]._counts_own_columns = labels.columns, True

@@ -60,11 +60,13 @@ def composed(data: Dataset, values: Tensor, derivatives: Derivatives) -> tuple[T
     return result, terms[1]
 
 
-@torch.no_grad()
 def logarithm_of(data: Dataset) -> Dataset:
     """The data of log f. Stated variances follow to first order."""
     values, slopes = composed(data, data.values, partial(elementwise_derivatives, torch.log))
-    return replace(data, values=values, variances=data.variances * slopes**2)
+    stated = data.variances.nan_to_num() * slopes**2  # NaN would spoil the slopes' gradient
+    return replace(
+        data, values=values, variances=stated.masked_fill(data.variances.isnan(), torch.nan)
+    )
 
 
 def check_positive(data: Dataset) -> None:

@@ -11,7 +11,7 @@ from ..arguments.arrays import ArrayLike, as_tensor, as_values, as_variances, co
 from ..arguments.categories import CategoryNames, codes_of
 from ..arguments.labels import Labels, Names, check_same_rows, column_order, labels_of, matched
 from ..operators import Operator, Partial
-from ..operators.algebra import hessian
+from ..operators.algebra import check_operator, hessian
 from .columns import Roles
 from .observations import Bounded, Observed
 
@@ -147,6 +147,7 @@ def _observed_table(item: Observed, like: Tensor, columns: Names, roles: Roles) 
     X, values = X.to(like.device), item.values[..., None].to(like.device)
     var = None if item.var is None else item.var[..., None].to(like.device)
     operator = item.operator.matched(Labels(columns=columns))
+    check_operator(operator, X.shape)
     return Table(X, [operator], values, as_variances(var, "var", values))
 
 

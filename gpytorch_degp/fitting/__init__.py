@@ -12,6 +12,7 @@ from ..models.multi_output import MultiOutputGP, check_model, naming_output, out
 from ..prior.terms import TERMS
 from .averaging import finished
 from .bounding import within_bounds
+from .coefficients import learn_coefficients
 from .faults import on_trusted_data
 from .held_out import Candidate, ranked, weights
 from .optimisers import METHODS, NEWTON
@@ -49,6 +50,7 @@ def fit(
 
     Args:
         model: A `DerivativeGP`, `MultiSubmodel` or `MultiOutputGP`. Frozen parameters stay.
+            Any parameters that are coefficients of its operators are learned first.
         method: `"Newton"` takes second-order steps where it can, and otherwise runs L-BFGS-B.
             `"differential_evolution"` starts that from a global search. Or name a local method of
             `scipy.optimize.minimize` that needs no Hessian.
@@ -79,6 +81,7 @@ def fit(
     considered = set(TERMS) if consider is None else _terms("consider", consider)
 
     def fitted(model: DerivativeModel, earlier: DerivativeModel | None, output: str) -> FitReport:
+        learn_coefficients(model)
         options = known, starts or 1, seed, progress, considered, required
         with opened(model.eval(), *options) as problem:
             if required and not problem.chooses_kernel:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..data.trust import Trust
+from ..operators import SUMS
 from .held_out import Candidate, ranked
 from .members import member_fits
 from .optimisers import Effort
@@ -32,7 +33,11 @@ def fitted_members(
     problem.progress.best = lambda: plain
     fits = member_fits(problem, plain)
     if plain in fits and may_be_noisy:  # it may lie far from where the noisy one settles
-        fits.insert(0, plain_fit(problem, trust, False, hints))
+        exact = plain_fit(problem, trust, False, hints)
+        # Held-out values cannot show that noise on them was matched, but the likelihood can.
+        is_refuted = exact.loss > plain.loss + EVIDENCE * len(optional_noise(problem, trust))
+        if not (is_refuted and noise_levels(problem, plain).get(0, 0) > FAINT):
+            fits.insert(0, exact)
     if plain in fits and problem.chooses_kernel and problem.view(trust).likelihood.is_wide:
         fits.append(tied_to_slopes(problem, trust))  # so many free lengthscales can overfit
     return [Candidate(problem, fit, sampled=True) for fit in fits]
@@ -94,6 +99,7 @@ def _with_needed_noise(best: Candidate) -> Candidate:
     """Without noise at each order where neither the likelihood nor held-out points call for it."""
     problem, trust = best.problem, best.structure.trust
     optional = [order for order in optional_noise(problem, trust) if order in best.structure.noisy]
+    optional.sort(key=lambda order: order != SUMS)  # an equation is the likeliest to be exact
     is_small = len(problem.data) <= CHEAP_ROWS
     for orders in [optional, *([order] for order in optional if len(optional) > 1)]:
         if dropped := set(orders) & set(noisy := best.structure.noisy):
@@ -104,9 +110,8 @@ def _with_needed_noise(best: Candidate) -> Candidate:
             )
             fit = trained(problem, [start], effort, cheap=False, to_beat=allowed)
             quieter, least = Candidate(problem, fit), FAINT * float(best.view.size[0])
-            if fit.loss < allowed and not (
-                is_small and quieter.error > max(WORSE * best.error, least)
-            ):
+            is_worse = is_small and quieter.error > max(WORSE * best.error, least)
+            if fit.loss < (best.fit.loss - EVIDENCE if is_worse else allowed):
                 best = quieter
     return best
 

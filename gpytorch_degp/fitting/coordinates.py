@@ -101,6 +101,7 @@ class Coordinates:
             fixed = fixed if used else fixed | set(map(problem.name, warp.parameters()))
         if not (structure.varying and problem.learns_noise):
             fixed = fixed | {problem.name(model.likelihood.drift)}
+        fixed = fixed | set(map(problem.name, model.measurements.coefficients))  # learned before
         for inner in model.mean_module.modules():
             if isinstance(inner, Model):  # a fitted model that serves as the mean
                 fixed = fixed | set(map(problem.name, inner.parameters()))

@@ -85,6 +85,7 @@ class Informed(Objective):
             and WRITTEN_OUT.issuperset(form.used)
             and not (form.subspace and (form.metric or prior.warp))
             and prior.discrete is None
+            and prior.input_map is None
             and self.is_simple
         )
 
@@ -254,11 +255,7 @@ def _shape_of(prior: Prior, likelihood: Likelihood) -> _Shape:
     data, terms, form = likelihood.data, prior.terms, prior.form
     main, one = terms.main(prior.kernel, prior.warp, form), data.points.new_ones(1)
     W, stretch = prior.warp.derivatives(data.points, 1) if prior.warp else (data.points, one)
-    V = (
-        terms.subspace.projection(form.subspace)
-        if form.subspace
-        else terms.metric.projection(form.metric)
-    )
+    V = terms.projection(form)
     latent, noise = prior.output.forward(data)[0], prior.row_noise(data, prior.covariance)
     scales = main.scales() if main.scales else (one, one)
     return _Shape(

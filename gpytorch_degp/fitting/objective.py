@@ -88,7 +88,8 @@ class Objective:
         self._own_priors = any(
             module._priors for module in model.modules() if isinstance(module, gpytorch.Module)
         )
-        self.is_simple = not (self._own_priors or trained_mean or any(t._modules for t in terms))
+        has_modules = self.prior.input_map or any(term._modules for term in terms)
+        self.is_simple = not (self._own_priors or trained_mean or has_modules)
         self._batched = likelihood.takes_batches and model.has_default_kernel and self.is_simple
         self._sources = [source.rows(data) for source, _ in structure.trust.rescaled]
         self._trend = None

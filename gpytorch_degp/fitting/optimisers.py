@@ -1,4 +1,4 @@
-"""Newton's method, SciPy's optimisers and BoTorch's batched L-BFGS-B, run on an `Objective`."""
+"""Newton's method and SciPy's optimisers, run on an `Objective`."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from botorch.optim.batched_lbfgs_b import fmin_l_bfgs_b_batched
 from numpy.typing import NDArray
 from scipy.optimize import Bounds, differential_evolution, minimize
 
@@ -41,57 +40,49 @@ class Effort(NamedTuple):
 
 
 def descend(
-    objective: Objective,
-    chosen: list[int],
-    effort: Effort,
-    curvature: NDArray | None,
-    to_beat: float,
-) -> list[bool]:
-    """L-BFGS-B from all the `chosen` starts at once. Returns whether each converged.
+    objective: Objective, member: int, effort: Effort, curvature: NDArray | None, to_beat: float
+) -> bool:
+    """L-BFGS-B from one start. Returns whether it converged.
 
     Args:
         curvature: An estimate of the Hessian, to precondition with.
-        to_beat: A loss that the starts must be catching up with, like each other's, to go on.
+        to_beat: A loss that it must be catching up with, like those of earlier starts, to go on.
     """
-    start, rows = objective.theta, max(len(objective.likelihood.data), 1)
-    lower, upper = _bounds(objective)
-    scale = np.eye(len(lower)) if curvature is None else _whitening(curvature / rows)
-    histories: list[list[float]] = [[] for _ in start]
-    stalled = np.zeros(len(start), bool)
+    start, rows = objective.theta[member], max(len(objective.likelihood.data), 1)
+    (lower, upper), history = _bounds(objective), list[float]()
+    scale = None if curvature is None else _whitening(curvature / rows)
 
-    def has_stalled(member: int, loss: float) -> bool:
-        lowest, history = np.array([point.loss for point in objective.best]), histories[member]
-        history.append(lowest[member])
-        if loss > lowest[member] + OVERSHOOT * rows:
+    def has_stalled(loss: float) -> bool:
+        history.append(lowest := objective.best[member].loss)
+        if loss > lowest + OVERSHOOT * rows:
             history.clear()
-        if len(history) <= SLOWER:
-            return False
-        gap = history[-1] - min(lowest.min(), to_beat)
+        gap = lowest - min(to_beat, *(point.loss for point in objective.best))
         needed = LEAST_GAIN + effort.per_row * rows + CATCHING_UP * gap
-        return history[-SLOWER - 1] - history[-1] < needed
+        return len(history) > SLOWER and history[-SLOWER - 1] - lowest < needed
 
-    def fun(steps: NDArray, batch_indices: list[int]) -> tuple[NDArray, NDArray]:
-        # A start that has stalled is shown a perfect minimum, which ends its search.
-        losses, slopes = np.full(len(steps), -FAILED), np.zeros_like(steps)
-        if (going := ~stalled[chosen][batch_indices]).any():
-            members = np.array(chosen)[batch_indices][going]
-            wanted = steps[going] if curvature is None else start[members] + steps[going] @ scale
-            theta = wanted.clip(lower, upper)
-            found, slope = objective(theta, members)
-            stalled[members] = [has_stalled(*pair) for pair in zip(members, found, strict=True)]
-            # Past a limit, only a slope that leads back counts.
-            slope = np.where(np.isclose(wanted, theta) | ((wanted - theta) * slope > 0), slope, 0)
-            losses[going] = np.where(np.isinf(found), FAILED, found / rows)
-            slopes[going] = slope / rows if curvature is None else slope @ scale / rows
-        return losses, slopes
+    def fun(step: NDArray) -> tuple[float, NDArray]:
+        wanted = step if scale is None else start + step @ scale
+        loss, slope = _single(objective, member, True)(theta := wanted.clip(lower, upper))
+        if has_stalled(loss):
+            raise _Stalled
+        # Past a limit, only a slope that leads back counts.
+        slope = np.where(np.isclose(wanted, theta) | ((wanted - theta) * slope > 0), slope, 0)
+        slope = slope if scale is None else slope @ scale
+        return FAILED if math.isinf(loss) else loss / rows, slope / rows
 
-    first, bounds = start[chosen], list(zip(lower, upper, strict=True))
+    first, bounds = start, Bounds(lower, upper)
     if curvature is not None:  # with any finite bounds, L-BFGS-B's first step is Newton's
-        first, bounds = 0 * first, [(-1e3, 1e3)] * len(lower)
+        first, bounds = 0 * first, Bounds(-1e3, 1e3)
     most = 2 * effort.evaluations
-    options = {"maxcor": 30, "factr": 1e4, "pgtol": 1e-6, "maxiter": most}
-    results = fmin_l_bfgs_b_batched(fun, first, bounds, pass_batch_indices=True, **options)[2]
-    return [result.nit < most for result in results]
+    options = {"maxcor": 30, "ftol": 2e-12, "gtol": 1e-6, "maxiter": most}
+    try:
+        return minimize(fun, first, (), "L-BFGS-B", True, bounds=bounds, options=options).nit < most
+    except _Stalled:
+        return True
+
+
+class _Stalled(Exception):
+    """SciPy only calls back between line searches, and it is those that stall."""
 
 
 def descend_by(objective: Objective, member: int, method: str) -> bool:

@@ -87,6 +87,7 @@ class Problem:
 
     def __post_init__(self) -> None:
         self.model.record.is_unbiased = True
+        self.model.likelihood.switch(self.model.likelihood.switches())
         self.given, self._own = self.model.given_likelihood, self.model.features
         self.folds = folds_of(self.data, self.model.scaling.span, self.given.is_local)
         self.lengths = self.data.ray_lengths(self.model.scaling.span)

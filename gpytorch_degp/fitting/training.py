@@ -55,7 +55,7 @@ def trained(
         converged = [newton(objective, i, effort, to_beat) for i in chosen]
     elif problem.method in (NEWTON, "L-BFGS-B", GLOBAL):
         curvature = None if cheap or rows <= CHEAP_ROWS else _curvature(objective, nugget_noise)
-        converged = descend(objective, chosen, effort, curvature, to_beat)
+        converged = [descend(objective, i, effort, curvature, to_beat) for i in chosen]
     else:
         converged = [descend_by(objective, i, problem.method) for i in chosen]
     return min(map(objective.result, chosen, converged), key=lambda fit: fit.loss)
@@ -82,8 +82,8 @@ def with_levels_related(problem: Problem, fit: Fit) -> Fit:
     logits = (problem.values_for(discrete, logit=logit) for logit in (-20, -8, 3))
     starts = [fit, *map(afresh.starting_at, logits)]
     objective = Objective(problem, _likelihood(problem, fit, True), starts, only=discrete)
-    if len(objective.coordinates):
-        descend(objective, list(range(len(starts))), THOROUGH, None, math.inf)
+    for member in range(len(starts)) if len(objective.coordinates) else ():
+        descend(objective, member, THOROUGH, None, math.inf)
     return trained(problem, [objective.leader()])
 
 

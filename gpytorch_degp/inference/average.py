@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial, reduce
+from operator import add, mul
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from ..kernels.combinations import Scaled, Sum
 from ..kernels.covariance import Covariance
 from ..operators.rows import Rows
 from ..solvers.solver import Factors
-from .point_mean import PointMean
+from .gaussian import Joint
 from .process import HeldOutValues, Paths, Process, Wrapper
+from .written_out import PointMean
 
 
 def averaged(members: Sequence[Process], weights: Sequence[float]) -> Process:
@@ -47,6 +49,18 @@ class Average(Wrapper):
     def moments(self, rows: Rows) -> tuple[Tensor, Tensor]:
         means, variances = zip(*(each.moments(rows) for each in self.members), strict=True)
         return self._sum(means), self._spread(means, variances)
+
+    def joint(self, rows: Rows) -> Joint:
+        found = [each.joint(rows) for each in self.members]
+        mean = self._sum([each.mean for each in found])
+        gaps = [(each.mean - mean)[..., None] for each in found]
+        parts = (
+            each.covariance.addcmul(gap, gap.mT) for each, gap in zip(found, gaps, strict=True)
+        )
+        return Joint(mean, self._sum(list(parts)), self._sum([each.prior for each in found]))
+
+    def is_quick(self, rows: Rows) -> bool:
+        return all(each.is_quick(rows) for each in self.members)
 
     def explained(self, rows: Rows) -> Factors:
         means, found = [each.mean(rows) for each in self.members], []
@@ -106,7 +120,7 @@ class Average(Wrapper):
         return self._sum([m.mean(Rows(X)) if own is None else own for m, own in pairs])
 
     def _sum(self, parts: Sequence[Any]) -> Any:
-        return sum(weight * part for weight, part in zip(self.weights, parts, strict=True))
+        return reduce(add, map(mul, self.weights, parts))
 
     def _spread(self, means: Sequence[Tensor], variances: Sequence[Tensor]) -> Tensor:
         mean = self._sum(means)

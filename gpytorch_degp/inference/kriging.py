@@ -1,7 +1,8 @@
 """The posterior of the kernel's own function, straight from a solver."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -15,11 +16,14 @@ from ..operators.rows import Rows, piece_size
 from ..prior.prior import Prior
 from ..solvers.cholesky import gram_factor, solve_with, whiten
 from ..solvers.solver import Factors, Solver
-from .point_mean import LatentMean, PointMean, has_point_mean
+from .gaussian import Joint
 from .process import HeldOutValues, Paths, Process, weighted_sums
-from .smoothing import HARMLESS
+from .smoothing import HARMLESS, levelled
+from .written_out import PointMean, WrittenOut, is_written_out
 
 MAX_UPDATES = 50  # past this, a chain of updates costs more than a new factor
+# Entries of a covariance, and steps of a solve. Past these, the time is no longer mostly Python's.
+FEW_ENTRIES, FEW_STEPS = 2**18, 2**26
 FEATURES = 4096  # random ones, in each pathwise sample
 
 
@@ -99,20 +103,71 @@ class Kriging(Solved):
         self.updates_left = MAX_UPDATES if solver.keeps_factor else 0
         self.rounding = self._rounding(self.trend.solved_residual)
         self._weighted_blocks, self._explained = self._combined_blocks(), solver.explained
+        is_known = is_written_out(prior, self.data)
+        parts = prior, self.data, self.trend.solved_residual, self.rounding
+        self._written_out = WrittenOut(*parts) if is_known else None
 
     def mean(self, rows: Rows) -> Tensor:
+        if _is_for_botorch(rows) and (quick := self._written_out_for(rows)):
+            return self._mean_from(quick, rows.X, quick.cross(rows.X))
         total = self.trend.mean(rows)
         for block, weights in self._weighted_blocks:
             total = total + self.kernel.matrix(rows, block) @ weights
         return total
 
     def explained(self, rows: Rows) -> Factors:
-        return self._crossed(rows)[1]
+        quick = self._written_out_for(rows) if _is_for_botorch(rows) else None
+        return (self._quickly(quick, rows.X) if quick else self._crossed(rows))[1]
 
     def moments(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        if quick := self._written_out_for(rows):
+            mean, factors = self._quickly(quick, rows.X)
+            left = quick.variance - reduce(torch.add, starmap(torch.linalg.vecdot, factors))
+            if left.requires_grad:
+                return mean, levelled(left[..., None, None], quick.variance)[..., 0, 0]
+            return mean, torch.clamp_min(left, torch.finfo(mean.dtype).eps * quick.variance)
         cross, factors = self._crossed(rows)
         shift = (cross @ self.trend.solved_residual).view(*rows.batch_shape, rows.size)
         return self.trend.mean(rows) + shift, self._variance(rows, factors)
+
+    def variance(self, rows: Rows) -> Tensor:
+        return self.moments(rows)[1] if self._written_out_for(rows) else super().variance(rows)
+
+    def joint(self, rows: Rows) -> Joint:
+        if not (quick := self._written_out_for(rows, others=rows.size)):
+            return super().joint(rows)
+        mean, factors = self._quickly(quick, rows.X)
+        prior = quick.among(rows.X) if rows.size > 1 else quick.variance
+        covariance = prior - reduce(torch.add, (left @ right.mT for left, right in factors))
+        if covariance.requires_grad:
+            covariance = levelled(covariance, quick.variance)
+        return Joint(mean, covariance, torch.full_like(mean, quick.variance))
+
+    def is_quick(self, rows: Rows) -> bool:
+        steps = rows.X.shape[:-1].numel() * len(self.data) ** 2
+        return self.solver.keeps_factor and steps < FEW_STEPS and bool(self._written_out_for(rows))
+
+    def _written_out_for(self, rows: Rows, others: int = 0) -> WrittenOut | None:
+        """If they are a few values, to be paired with the data's points and so many `others`."""
+        if not (self._written_out and rows.are_values and rows.width == 1):
+            return None
+        is_few = 0 < rows.X.numel() * (len(self.data.points) + others) <= FEW_ENTRIES
+        return self._written_out if is_few else None
+
+    def _quickly(self, quick: WrittenOut, X: Tensor) -> tuple[Tensor, Factors]:
+        """The mean, and what is `explained`."""
+        cross = quick.cross(X)
+        factors = [
+            (a.reshape(*X.shape[:-1], -1), b.reshape(*X.shape[:-1], -1))
+            for a, b in self._explained(cross.flatten(0, -2))
+        ]
+        return self._mean_from(quick, X, cross), factors
+
+    def _mean_from(self, quick: WrittenOut, X: Tensor, cross: Tensor) -> Tensor:
+        plain = quick.mean(X) + cross @ self.trend.solved_residual
+        if not (self.rounding and plain.requires_grad):  # no optimiser is at work
+            return plain
+        return plain + (quick.steady_mean(X.detach())[0] - plain.detach())
 
     def _crossed(self, rows: Rows) -> tuple[Tensor, Factors]:
         """The covariances of the `unbatched` rows with the data, and what that explains."""
@@ -137,14 +192,12 @@ class Kriging(Solved):
         return self._matheron(table, torch.cat(weights, -1).view(*shape, -1))
 
     def traceable(self) -> Process:
-        return self
+        return self._with(_written_out=None)
 
     @cached_property
     @torch.no_grad()
     def point_mean(self) -> PointMean | None:  # type: ignore[override]
-        if not has_point_mean(self.prior, self.data):
-            return None
-        return LatentMean(self.prior, self.data, self.trend.solved_residual, self.rounding)
+        return self._written_out.point_mean() if self._written_out else None
 
     def _combined_blocks(self) -> list[tuple[Rows, Tensor]]:
         """A point's first-order rows add up to one operator, which saves a factor of d."""
@@ -156,3 +209,8 @@ class Kriging(Solved):
             else (block, w)
             for block, w in zip(blocks, weights, strict=True)
         ]
+
+
+def _is_for_botorch(rows: Rows) -> bool:
+    """Other calls may be steps towards a derivative, which must round as the rest of them do."""
+    return rows.X.requires_grad or rows.X.ndim > 2

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..data.dataset import Dataset
+from ..operators import SUMS
 from ..prior.prior import Prior
 from ..solvers.dense import largest_batched
 from ..solvers.solver import Evidence, HeldOut, Solver, System
@@ -44,9 +45,22 @@ class Likelihood:
         return self.solver(prior.system(self.data)).evidence(vectors)
 
     def loss(self, prior: Prior) -> Tensor:
-        """Minus its log, for derivatives along rays of unit length in the kernel's inputs."""
+        """Minus its log, given any homogeneous equations, which alone would favour f = 0."""
+        loss = self._joint_loss(prior)
+        if self.is_joint and self.data.has_sums:
+            equations = (self.data.orders == SUMS) & (self.data.values == 0)
+            if equations.any() and not equations.all():
+                return loss - self.select(equations)._joint_loss(prior)
+        return loss
+
+    def _joint_loss(self, prior: Prior) -> Tensor:
+        """For derivatives along rays of unit length in the kernel's inputs.
+
+        Sums that are not zero keep their own units, or larger coefficients would always gain.
+        """
         evidence = self.evidence(prior, prior.vectors(self.data))
-        lengths = self.data.ray_lengths(prior.scaling.width).log().sum()
+        is_scaled = (self.data.orders != SUMS) | (self.data.values == 0)
+        lengths = (self.data.ray_lengths(prior.scaling.width).log() * is_scaled).sum()
         loss = evidence.loss(evidence.least_squares()[0], torch.ones_like(lengths))
         loss = loss + evidence.count * math.log(2 * math.pi) / 2
         loss = loss - self._derivative_share(evidence) * lengths

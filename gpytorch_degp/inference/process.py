@@ -1,20 +1,20 @@
 """The posterior process: one interface for every method, and for whatever wraps one."""
 
-import copy
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..kernels.covariance import Covariance
-from ..operators.rows import Rows, piece_size
+from ..operators.rows import Rows
 from ..prior.prior import Prior
 from ..solvers.cholesky import cholesky, whiten
 from ..solvers.solver import Factors
-from .point_mean import PointMean
+from .gaussian import Gaussian
 from .smoothing import from_lattice
+from .written_out import PointMean
 
 Paths = Callable[[Rows], Tensor]
 """Functions drawn from a process. They give `(..., rows.size)`."""
@@ -29,37 +29,15 @@ class HeldOutValues(NamedTuple):
     variance: Tensor  # (n,), noise included
 
 
-class Process(ABC):
-    """An immutable posterior, whose hyperparameters no longer change.
+class Process(Gaussian):
+    """The posterior of a `prior` given data. Its hyperparameters no longer change."""
 
-    Its covariance is that of `unexplained`, less what `explained` gives.
-
-    Args:
-        kernel: The prior covariance, in the units of this process.
-        unexplained: The same, unless it already allows for some of the data.
-    """
-
-    batch_shape = torch.Size()
-    requires_grad = False
     updates_left = 0  # how often `condition` is still cheaper than a new process
     rounding = 0.0  # the typical rounding error of a value's mean, unless that is harmless
-    factorises_per_point = False  # then a variance adds little to the work for a mean
 
     def __init__(self, prior: Prior, kernel: Covariance, unexplained: Covariance) -> None:
-        self.prior, self.kernel, self.unexplained = prior, kernel, unexplained
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self):
-            raise AttributeError(f"A process is immutable, and its {name} is set already.")
-        super().__setattr__(name, value)
-
-    @abstractmethod
-    def mean(self, rows: Rows) -> Tensor:
-        """`(..., size)`."""
-
-    @abstractmethod
-    def explained(self, rows: Rows) -> Factors:
-        """What the data explains of a covariance is one set's left factors by another's right."""
+        super().__init__(kernel, unexplained)
+        self.prior, self.is_positive = prior, prior.scaling.logarithmic
 
     @abstractmethod
     def noise(self, rows: Rows, stated_too: bool) -> Tensor:
@@ -77,31 +55,6 @@ class Process(ABC):
     def traceable(self) -> "Process":
         """The same process, whose mean and variance take the same steps for any points."""
 
-    @abstractmethod
-    def piece_rows(self, rows: Rows, features: int = 0) -> int:
-        """How many of `rows` to work on at once, if each point also has that many `features`."""
-
-    def variance(self, rows: Rows) -> Tensor:
-        """`(..., size)`; no smaller than the rounding error of the difference."""
-        return self._variance(rows, self.explained(rows))
-
-    def moments(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        """The mean and the variance, which a subclass may get for less together."""
-        return self.mean(rows), self.variance(rows)
-
-    def stacked_moments(self, rows: Rows) -> Tensor:
-        """`moments` as `(2, ..., size)`, for `in_pieces`."""
-        return torch.stack(torch.broadcast_tensors(*self.moments(rows)))
-
-    def covariance(self, a: Rows, b: Rows) -> Tensor:
-        """`(..., a.size, b.size)`."""
-        of_a = self.explained(a)
-        return self._covariance(a, b, of_a, of_a if b is a else self.explained(b))
-
-    def quantile(self, rows: Rows, mean: Tensor, reach: Tensor, noise: Tensor) -> Tensor:
-        """The quantile that a normal would have at `mean` + `reach`, with that `noise` in it."""
-        return mean + reach
-
     def condition(self, rows: Rows, values: Tensor, variances: Tensor) -> "Process":
         """Given `values`, `(..., size)`. Those and their `variances` are NaN where unknown."""
         stated = variances * self.prior.noise.stated_inflation
@@ -109,7 +62,6 @@ class Process(ABC):
         return Conditioned(self, rows, values, noise)
 
     def steady_values(self, X: Tensor) -> Tensor | None:
-        """The mean as `from_lattice` gives it, `(3, ..., n)`; `None` if the plain one will do."""
         if not self.rounding or self.batch_shape or self.requires_grad:
             return None
         return from_lattice(self.mean, self.prior.scaling, X, self.rounding)
@@ -118,40 +70,6 @@ class Process(ABC):
     def point_mean(self) -> PointMean | None:
         """A quick way to one point's value and gradient, if there is one."""
         return None
-
-    def in_pieces(self, fn: Callable[[Rows], Tensor], rows: Rows) -> Tensor:
-        """`fn`, which gives `(..., size)`, with bounded working memory."""
-        whole = rows if self.batch_shape else rows.unbatched()
-        result, start = rows.X.new_empty(0), 0
-        for piece in whole.split(self.piece_rows(whole)):
-            part = fn(piece)
-            # One array, filled in place: small results between freed pieces fragment the heap.
-            result = result if start else part.new_empty(*part.shape[:-1], whole.size)
-            result[..., start : start + piece.size] = part
-            start += piece.size
-        return result if self.batch_shape else result.unflatten(-1, (*rows.batch_shape, rows.size))
-
-    def _variance(self, rows: Rows, factors: Factors) -> Tensor:
-        """`variance`, given what `explained` returns."""
-        prior = self.kernel.diagonal(rows)
-        left = prior if self.unexplained is self.kernel else self.unexplained.diagonal(rows)
-        explained = sum(torch.linalg.vecdot(*pair) for pair in factors)
-        return torch.maximum(left - explained, torch.finfo(prior.dtype).eps * prior.detach())
-
-    def _covariance(self, a: Rows, b: Rows, of_a: Factors, of_b: Factors) -> Tensor:
-        """`covariance`, given what `explained` returns for each."""
-        pieces = a.split(piece_size(b.size, a.X.device))  # a kernel needs far more than its result
-        parts = [self.unexplained.matrix(piece, b) for piece in pieces]
-        matrix = parts[0] if len(parts) == 1 else torch.cat(parts, -2)
-        for (left, _), (_, right) in zip(of_a, of_b, strict=True):
-            matrix = matrix - torch.einsum("...ir,...jr->...ij", left, right)
-        return matrix
-
-    def _with(self, **changes: Any) -> Self:
-        """A copy that has these other attributes."""
-        changed = copy.copy(self)
-        vars(changed).update(changes)
-        return changed
 
 
 class Wrapper(Process):
@@ -195,6 +113,11 @@ class Conditioned(Wrapper):
 
     def mean(self, rows: Rows) -> Tensor:
         return self.base.mean(rows) + self._shift(rows, self.surprise)
+
+    def moments(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        factors = self.explained(rows)
+        shift = weighted_sums(factors[-1][0], self.surprise)
+        return self.base.mean(rows) + shift, self._variance(rows, factors)
 
     def explained(self, rows: Rows) -> Factors:
         factors = self.base.explained(rows)

@@ -17,6 +17,7 @@ LATTICE = 2.0**-17  # of the range; the curvature that a straight line misses is
 HARMLESS = 1e-12  # of the values' spread; SciPy's steps of 1e-8 make that 1e-4 of a slope
 # In rounding errors. A larger change is real, as where a logarithm bends within one cell.
 TOLERATED = 8.0
+FLOOR = 1e-12  # of the prior variance: ten times the nugget, and a thousand times the rounding
 
 
 def from_lattice(
@@ -33,3 +34,17 @@ def from_lattice(
     index = index.view(X.shape[:-1])
     line = values.detach()[index] + (slopes[index] * (X - nodes.detach()[index])).sum(-1)
     return torch.stack([line, line - TOLERATED * rounding, line + TOLERATED * rounding])
+
+
+def levelled(covariance: Tensor, prior: float) -> Tensor:
+    """`covariance`, `(..., m, m)`, with its variances smoothly kept above `FLOOR` times `prior`.
+
+    Below that they are rough with rounding error, on which the line search of an optimiser fails.
+    """
+    own = covariance.diagonal(dim1=-2, dim2=-1)
+    variances = (own.square() + (FLOOR * prior) ** 2).sqrt()
+    if own.shape[-1] == 1:
+        return variances[..., None]
+    kept = own / variances
+    faded = covariance * kept[..., None] * kept[..., None, :]
+    return faded.diagonal_scatter(variances, dim1=-2, dim2=-1)

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property, partial, reduce
 from itertools import chain
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..kernels.combinations import Modulated, Scaled
@@ -15,8 +18,9 @@ from ..operators.calculus import Function, chain_rule, elementwise_derivatives, 
 from ..operators.rows import Rows, Slot
 from ..operators.sums import Sums
 from ..solvers.solver import Factors
-from .point_mean import PointMean, transformed_mean
+from .gaussian import Joint
 from .process import HeldOutValues, Paths, Process, Wrapper
+from .written_out import PointMean
 
 
 def in_user_units(latent: Process) -> Process:
@@ -32,20 +36,34 @@ class _Transformed(Wrapper):
         same = base.unexplained is base.kernel
         super().__init__(base, kernel, kernel if same else stretched(base.unexplained))
         self.output = base.prior.output
+        self._of_values = self.output.written_out()
 
     @abstractmethod
     def _restored(self, latent: Paths, rows: Rows) -> Tensor:
         """`rows` applied to g∘z, where `latent` applies rows to z."""
 
     def mean(self, rows: Rows) -> Tensor:
+        if rows.are_values:
+            return self._of_values(self.base.mean(rows))[0]
         return self._restored(self.base.mean, rows)
 
     def moments(self, rows: Rows) -> tuple[Tensor, Tensor]:
         if not rows.are_values:
             return super().moments(rows)
         latent, variance = self.base.moments(rows)
-        mean, slope = self.output.linearised(latent)
+        mean, slope = self._of_values(latent)
         return mean, slope**2 * variance
+
+    def joint(self, rows: Rows) -> Joint:
+        if not rows.are_values:
+            return super().joint(rows)
+        latent, covariance, prior = self.base.joint(rows)
+        mean, slope = self._of_values(latent)
+        products = slope**2 if self.output.is_linear else slope[..., None] * slope[..., None, :]
+        return Joint(mean, products * covariance, (slope**2 * prior).detach())
+
+    def is_quick(self, rows: Rows) -> bool:
+        return self.base.is_quick(rows)
 
     def sample_paths(self, shape: torch.Size) -> Paths:
         return partial(self._restored, self.base.sample_paths(shape))
@@ -64,8 +82,13 @@ class _Transformed(Wrapper):
 
     @cached_property
     def point_mean(self) -> PointMean | None:  # type: ignore[override]
-        latent = self.base.point_mean
-        return latent and transformed_mean(latent, self.output)
+        def mean(x: NDArray) -> tuple[float, NDArray]:
+            value, slopes = latent(x)
+            value, stretch = self._of_values(value, np)
+            return value, stretch * slopes
+
+        latent: Any = self.base.point_mean
+        return latent and mean
 
 
 class Rescaled(_Transformed):

@@ -1,6 +1,12 @@
 """Covariances of operators. Nothing here solves a linear system."""
 
-from .custom import HalfIntegerMaternKernel, RadialKernel, SmoothKernel, WarpedKernel
+from .custom import (
+    GeneralMaternKernel,
+    HalfIntegerMaternKernel,
+    RadialKernel,
+    SmoothKernel,
+    WarpedKernel,
+)
 from .derivative import DerivativeKernel
 from .symmetric import SymmetricKernel
 from .warps import AsinhWarp, InputWarp, KumaraswamyWarp
@@ -8,6 +14,7 @@ from .warps import AsinhWarp, InputWarp, KumaraswamyWarp
 __all__ = [
     "AsinhWarp",
     "DerivativeKernel",
+    "GeneralMaternKernel",
     "HalfIntegerMaternKernel",
     "InputWarp",
     "KumaraswamyWarp",

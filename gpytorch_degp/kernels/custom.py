@@ -1,15 +1,20 @@
 """GPyTorch kernels to subclass or compose, whose derivatives come from autograd."""
 
+import math
 from typing import Any
 
 import torch
+from gpytorch.constraints import Interval
 from gpytorch.kernels import Kernel
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from ..operators.calculus import Function, on_flat_points
-from .matern import matern_profile
-from .radial import squared_distances
+from ..operators.calculus import Function
+from .matern import matern_profile, matern_scales
+from .networks import pointwise
+from .radial import Mixture, squared_distances
+
+MOST_NU = 50  # past this, a Matérn kernel is an RBF in all but name
 
 
 class RadialKernel(Kernel):
@@ -28,6 +33,8 @@ class RadialKernel(Kernel):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
         centre = x2.detach().mean(-2, keepdim=True)
         z1, z2 = (x1 - centre) / self.lengthscale, (x2 - centre) / self.lengthscale
+        if params.get("last_dim_is_batch"):
+            z1, z2 = z1.mT[..., None], z2.mT[..., None]
         if diag:
             return self.profile((z1 - z2).square().sum(-1))
         s = squared_distances(z1, z2)
@@ -50,6 +57,48 @@ class HalfIntegerMaternKernel(RadialKernel):
 
     def profile(self, s: Tensor) -> Tensor:
         return matern_profile(s, self.nu)
+
+
+class GeneralMaternKernel(RadialKernel):
+    """k = 2¹⁻ᵛ/Γ(ν) rᵛ K_ν(r) for any ν, where r = √(2νs). It has derivatives of order below ν.
+
+    It is a sum of 128 Gaussians, and so dearer than `HalfIntegerMaternKernel`. The variance of a
+    derivative of order p falls short by a share of about 1e-20 to the power ν − p.
+
+    Args:
+        nu: The smoothness, which is positive.
+        learn_nu: Whether `nu` is only the start. It then stays under 50, and above the whole number
+            below its start, so that no derivative is lost.
+        kwargs: As for `gpytorch.kernels.Kernel`.
+    """
+
+    def __init__(self, nu: float = 2.5, learn_nu: bool = False, **kwargs: Any) -> None:
+        if not 0 < nu < (MOST_NU if learn_nu else math.inf):
+            raise ValueError(
+                f"nu is {nu}; expected a positive number, under {MOST_NU} to learn it."
+            )
+        super().__init__(**kwargs)
+        self.first_nu, self.learn_nu = float(nu), learn_nu
+        if learn_nu:
+            raw = torch.zeros(*self.batch_shape, 1, dtype=torch.float64)
+            self.register_parameter("raw_nu", torch.nn.Parameter(raw))
+            least = (math.ceil(nu) - 1 + min(nu, math.ceil(nu) - 0.8)) / 2
+            limits = Interval(least, MOST_NU, initial_value=nu).double()
+            self.register_constraint("raw_nu", limits)
+
+    @property
+    def nu(self) -> Tensor:
+        """`(*batch, 1)`."""
+        if self.learn_nu:
+            return self.raw_nu_constraint.transform(self.raw_nu)
+        return self.raw_lengthscale.new_full((1,), self.first_nu)
+
+    @property
+    def mixture(self) -> Mixture:
+        return Mixture(lambda: matern_scales(self.nu), None)
+
+    def profile(self, s: Tensor) -> Tensor:
+        return self.mixture(s)
 
 
 class SmoothKernel(Kernel):
@@ -76,7 +125,8 @@ class WarpedKernel(Kernel):
     Args:
         kernel: A kernel on the features.
         feature_map: g: a smooth torch function or module from `(P, d)` to `(P, F)` that treats
-            each row on its own. A module's parameters are trained with the kernel's.
+            each row on its own. A module's parameters are trained with the kernel's. It is
+            always run in eval mode, so Dropout is off, and it keeps its own dtype.
         kwargs: As for `gpytorch.kernels.Kernel`.
     """
 
@@ -88,5 +138,5 @@ class WarpedKernel(Kernel):
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any
     ) -> Tensor | LinearOperator:
-        features = on_flat_points(self.feature_map)
+        features = pointwise(self.feature_map)
         return self.base_kernel(features(x1), features(x2), diag=diag, **params)

@@ -60,7 +60,7 @@ def random_features(covariance: Covariance, X: Tensor, count: int) -> Function:
             one = random_features(Mapped(Radial("", profile, None), coordinates), X, count)
             other = _interaction_features(*factors(), count)
             return lambda x: math.sqrt(count) * one(x) * other(x if warp is None else warp(x))
-        case Radial(profile=Mixture(scales, tail)) if scales:
+        case Radial(profile=Mixture(scales, tail)) if scales and not isinstance(covariance, Matern):
             single = replace(covariance, profile=Mixture(None, tail) if tail else rbf_profile)
             parts: list[Covariance] = [
                 Scaled(_narrowed(single, ratio), partial(torch.clone, weight))
@@ -107,7 +107,8 @@ def _interaction_features(shares: Tensor, lengthscales: Tensor, count: int) -> F
 def _radii(radial: Radial, ones: Tensor) -> Tensor | None:
     """Matérn and RQ kernels are mixtures of RBFs; these are draws of their inverse widths."""
     if isinstance(radial, Matern):
-        return Gamma(radial.nu * ones, radial.nu * ones).sample().rsqrt()
+        nu = radial.kernel.nu * ones  # type: ignore[union-attr]
+        return Gamma(nu, nu).sample().rsqrt()
     own = radial.alpha if isinstance(radial, RationalQuadratic) else None
     if tail := (radial.profile.tail if isinstance(radial.profile, Mixture) else own):
         return Gamma(tail() * ones, tail() * ones).sample().sqrt()

@@ -1,5 +1,6 @@
 """Covariances of kernels that users write, with checks that autograd can be trusted on them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from ..operators.calculus import directional, elementwise_derivatives
 from ..operators.rows import Rows, Slot
 from .covariance import Covariance, Pairing
+from .matern import NODES
 from .radial import Radial, profile_derivatives
 
 
@@ -94,14 +96,21 @@ class Matern(Radial):
     nu: float
 
     def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
-        return _up_to_order(self.nu, super().block, a, b, pairing, factor)
+        return _up_to_order(math.ceil(self.nu) - 1, super().block, a, b, pairing, factor)
 
     def check(self, order: int, probe: Rows | None) -> None:
-        if order > self.nu and _is_moved(probe):
+        if order >= self.nu and _is_moved(probe):
             raise ValueError(
                 f"{self.name} with nu={self.nu} has no derivative of order {order}; "
                 f"use HalfIntegerMaternKernel(nu={order + 0.5}) or a smoother kernel."
             )
+
+
+class GeneralMatern(Matern):
+    """Its `nu` is the start of a learned one."""
+
+    def copies(self, d: int) -> int:
+        return 8 + 8 * NODES // (1 + d) ** 2
 
 
 @dataclass

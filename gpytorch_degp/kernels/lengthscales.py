@@ -7,8 +7,8 @@ import torch
 from gpytorch.kernels import Kernel, PeriodicKernel
 from torch import Tensor
 
-from ..operators.calculus import on_flat_points
 from .custom import WarpedKernel
+from .networks import pointwise
 from .parts import direct_parts
 from .warps import InputWarp
 
@@ -38,7 +38,7 @@ def _walk(
         span = span if len(span) == kernel.lengthscale.shape[-1] else span.square().mean().sqrt()
         yield Measured(kernel, torch.where(span > 0, span, 1).expand_as(kernel.lengthscale), axes)
     if isinstance(kernel, WarpedKernel):
-        X = on_flat_points(kernel.feature_map)(X)
+        X = pointwise(kernel.feature_map)(X)
         axes = axes if isinstance(kernel.feature_map, InputWarp) else None
     for part, selects in direct_parts(kernel):
         yield from _walk(part, X, axes, selects)

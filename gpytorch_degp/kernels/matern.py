@@ -7,12 +7,28 @@ import torch
 from torch import Tensor
 
 COINCIDENT = 1e-28  # squared distances below this are rounding error
+NODES = 128
+LEAST_LOG = -46.0  # of a squared lengthscale; shorter ones would magnify the rounding of distances
 
 
 def matern_profile(s: Tensor, nu: float) -> Tensor:
     """The Matérn correlation at squared distance `s`, for half-integer `nu`."""
     degree = int(nu)
     return _Bessel.apply(2 * nu * s, degree) / _coefficients(degree)[0]
+
+
+def matern_scales(nu: Tensor) -> tuple[Tensor, Tensor]:
+    """Weights and lengthscales, `(..., NODES)`, of Gaussians that sum to a Matérn of `nu`.
+
+    It is the mean of exp(−s/2g) over g ~ Gamma(ν, ν). The nodes in log g thin out along its long
+    tail. However few they were, the sum would be a valid kernel with all its derivatives.
+    """
+    width, steps = 3 / nu.sqrt(), torch.linspace(0, 1, NODES, dtype=nu.dtype, device=nu.device)
+    t = torch.lerp(
+        (LEAST_LOG / width).asinh(), (1 + 12 / nu.sqrt()).log().div(width / 2).asinh(), steps
+    )
+    logs = width * t.sinh()
+    return (nu * (logs - logs.exp()) + t.cosh().log()).softmax(-1), (logs / 2).exp()
 
 
 def _coefficients(degree: int) -> list[float]:

@@ -18,15 +18,16 @@ from .covariance import Covariance, Pairing, RadialForm
 def squared_distances(z1: Tensor, z2: Tensor) -> Tensor:
     """‖z1 − z2‖², `(..., n, m)`: exact near zero, and differentiable any number of times."""
     exact = torch.cdist(z1.detach(), z2.detach(), compute_mode="donot_use_mm_for_euclid_dist") ** 2
-    if not any(map(_is_differentiated, (z1, z2))):
+    if not any(z.requires_grad or is_in_forward_mode(z) for z in (z1, z2)):
         return exact
     # The expanded square cancels badly, so it supplies the derivatives but not the value.
     expanded = z1.square().sum(-1)[..., None] + z2.square().sum(-1)[..., None, :] - 2 * z1 @ z2.mT
     return exact + (expanded - expanded.detach())
 
 
-def _is_differentiated(z: Tensor) -> bool:
-    return z.requires_grad or is_transformed(z) or unpack_dual(z).tangent is not None
+def is_in_forward_mode(z: Tensor) -> bool:
+    """Or else in any other transform of `torch.func`."""
+    return is_transformed(z) or unpack_dual(z).tangent is not None
 
 
 def rbf_profile(s: Tensor) -> Tensor:

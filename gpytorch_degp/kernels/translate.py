@@ -8,13 +8,20 @@ import torch
 from gpytorch import kernels as stock
 from torch import Tensor
 
-from ..operators.calculus import Function, on_flat_points, through_elementwise, through_map
+from ..operators.calculus import Function, through_elementwise, through_map
 from ..operators.rows import Rows
 from .combinations import Mapped, Product, Scaled, Sum
 from .covariance import Covariance
-from .custom import HalfIntegerMaternKernel, RadialKernel, SmoothKernel, WarpedKernel
-from .formulas import Formula, Matern, Profile, ValuesOnly
+from .custom import (
+    GeneralMaternKernel,
+    HalfIntegerMaternKernel,
+    RadialKernel,
+    SmoothKernel,
+    WarpedKernel,
+)
+from .formulas import Formula, GeneralMatern, Matern, Profile, ValuesOnly
 from .matern import matern_profile
+from .networks import Features, check_pointwise, pointwise
 from .radial import Radial, rbf_profile
 from .symmetric import Symmetric, SymmetricKernel
 from .warps import InputWarp
@@ -35,7 +42,21 @@ def warped(inner: Covariance, feature_map: Function | None) -> Covariance:
         return inner
     if isinstance(feature_map, InputWarp):
         return Mapped(inner, partial(through_elementwise, feature_map.derivatives), per_input=True)
-    return Mapped(inner, partial(through_map, on_flat_points(feature_map)))
+    if isinstance(feature_map, Features):
+        return Mapped(inner, feature_map.push)
+    return Featured(inner, partial(through_map, pointwise(feature_map)), network=feature_map)
+
+
+@dataclass(kw_only=True)
+class Featured(Mapped):
+    """Through a map of the user's."""
+
+    network: Function
+
+    def check(self, order: int, probe: Rows | None) -> None:
+        if probe is not None:
+            check_pointwise(self.network, probe.X)
+        super().check(order, probe)
 
 
 def _of_forward(kernel: stock.Kernel) -> Covariance:
@@ -57,6 +78,8 @@ def _of_forward(kernel: stock.Kernel) -> Covariance:
             return Matern(name, partial(matern_profile, nu=kernel.nu), kernel, kernel.nu)
         case RadialKernel.forward if type(kernel).profile is HalfIntegerMaternKernel.profile:
             return Matern(name, kernel.profile, kernel, kernel.nu)
+        case RadialKernel.forward if type(kernel).profile is GeneralMaternKernel.profile:
+            return GeneralMatern(name, kernel.mixture, kernel, kernel.first_nu)
         case RadialKernel.forward:
             return Profile(name, kernel.profile, kernel)
         case stock.ScaleKernel.forward:

@@ -110,6 +110,12 @@ class AsinhWarp(InputWarp):
         strength = bend.hypot(log_swell.exp())
         return strength.log(), (bend / log_swell.exp()).asinh() / (strength / 2 + 2)
 
+    def affine_parts(self) -> tuple[Tensor, ...]:
+        """a, b, c, r and l, such that the warp is a + b asinh(c + r(x − l))."""
+        strength, start, first, last = self.arc()
+        height = self.width / strength
+        return self.lower - height * start, height, first, (last - first) / self.width, self.lower
+
     def arc(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The arc's length and start, and asinh's argument at each of its ends."""
         strength = self.strength

@@ -4,5 +4,6 @@ from . import paths  # noqa: F401  (registers the models with BoTorch's pathwise
 from .derivative_gp import DerivativeGP
 from .multi_output import MultiOutputGP
 from .multi_submodel import MultiSubmodel
+from .variational import VariationalDerivativeGP
 
-__all__ = ["DerivativeGP", "MultiOutputGP", "MultiSubmodel"]
+__all__ = ["DerivativeGP", "MultiOutputGP", "MultiSubmodel", "VariationalDerivativeGP"]

@@ -2,8 +2,9 @@
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
+from typing import Any, NoReturn, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -31,14 +32,28 @@ from ..prior.hyperpriors import typical_lengthscale
 from ..prior.levels import check_categories
 from ..prior.structure import Structure
 from ..prior.summary import summary
-from .posterior import Normal, Posterior, noise_table
+from ..prior.transforms import queried, steps_of
+from .posterior import Normal, Posterior, noise_table, transformed
 from .state import ModelState
+
+F = TypeVar("F", bound=Callable)
+
+
+def _refusing_ambiguous_third(method: F) -> F:
+    """BoTorch's third argument is the noise. With one input, that has a gradient's shape."""
+
+    @wraps(method)
+    def checked(model: ModelState, *given: Any, **named: Any) -> Any:
+        if len(given) > 2 and given[2] is not None and model.data.dim == 1:
+            raise TypeError("A third positional argument is ambiguous; expected grad= or noise=.")
+        return method(model, *given, **named)
+
+    return cast(F, checked)
 
 
 class DerivativeModel(ModelState, GPyTorchModel, FantasizeMixin):  # type: ignore[misc]
     """A single-output BoTorch model of f, which can also predict any derivative of f."""
 
-    full: "DerivativeModel"  # the `DerivativeGP` that holds the data and the hyperparameters
     custom_fit: Any  # BoTorch's hook, which `fitting` supplies
     _num_outputs, _has_warned = 1, False
 
@@ -87,16 +102,20 @@ class DerivativeModel(ModelState, GPyTorchModel, FantasizeMixin):  # type: ignor
         listed = isinstance(observation_noise, Tensor) and len(output_indices or ()) == 1
         if output_indices is not None and list(output_indices) != [0] and not listed:
             raise ValueError(f"output_indices is {output_indices}; expected None or [0].")
-        rows, process = self._rows(X, operators), self.process()
+        return self._posterior_at(
+            self._queried(X, operators), observation_noise, posterior_transform
+        )
+
+    def _posterior_at(
+        self, rows: Rows, observation_noise: bool | Tensor, transform: PosteriorTransform | None
+    ) -> Posterior:
+        process = self.process()
         noise = rows.X.new_zeros(1, 1)
         if isinstance(observation_noise, Tensor):
             noise = noise + noise_table(observation_noise, rows)
         elif observation_noise:
             noise = rows.unflatten(process.noise(rows, stated_too=True))
-        posterior = Posterior(process, rows, noise)
-        if posterior_transform is None:
-            return posterior
-        return posterior_transform(posterior=posterior, X=rows.X)
+        return transformed(Posterior(process, rows, noise), transform, rows.X)
 
     def predict(
         self,
@@ -118,21 +137,19 @@ class DerivativeModel(ModelState, GPyTorchModel, FantasizeMixin):  # type: ignor
             self._has_warned = True
             message = "This model was never fitted, so its predictions are poor. Call fit(model)."
             warnings.warn(message, stacklevel=2)
-        if not return_std and (quick := self._at_one_point(X, listed)) is not None:
+        is_plain = not (return_std or "input_transform" in self.full._modules)
+        if is_plain and (quick := self._at_one_point(X, listed)) is not None:
             return quick
         with torch.no_grad():
-            posterior = self.posterior(X, operators=listed)
-            tables = [posterior.mean, *([posterior.variance.sqrt()] if return_std else [])]
-        mean, *std = ((t[..., 0] if listed is None else t).cpu().numpy() for t in tables)
-        return (mean, std[0]) if return_std else mean
+            return self.posterior(X, operators=listed).arrays(listed is None, return_std)
 
+    @_refusing_ambiguous_third
     def condition_on_observations(  # type: ignore[override]
         self,
         X: ArrayLike,
         Y: ArrayLike,
         grad: ArrayLike = None,
         derivatives: Iterable[Observed | Bounded] = (),
-        *,
         noise: ArrayLike = None,
         grad_var: ArrayLike = None,
         hess: ArrayLike = None,
@@ -180,7 +197,7 @@ class DerivativeModel(ModelState, GPyTorchModel, FantasizeMixin):  # type: ignor
         """
         X, listed = self._points(X), self._operators(X, operators)
         noise = True if observation_noise is None else observation_noise
-        posterior = self.posterior(X, observation_noise=noise, operators=listed)
+        posterior = self._posterior_at(self._rows(X, listed), noise, None)
         if X.shape[-2]:
             values = sampler(posterior)
         else:
@@ -217,10 +234,21 @@ class DerivativeModel(ModelState, GPyTorchModel, FantasizeMixin):  # type: ignor
         return self.loss() / max(len(self.data), 1)
 
     def load_state_dict(  # type: ignore[override]
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+        self,
+        state_dict: Mapping[str, Any],
+        strict: bool = True,
+        assign: bool = False,
+        keep_transforms: bool = True,
     ) -> Any:
-        """Load hyperparameters and scaling. The data stays as the model was given it."""
+        """Load hyperparameters and scaling. The data stays as the model was given it.
+
+        Args:
+            keep_transforms: BoTorch's flag. The scaling is always loaded, as the rest needs it.
+        """
         return torch.nn.Module.load_state_dict(self, state_dict, strict, assign)
+
+    def _set_transformed_inputs(self) -> None:
+        """BoTorch's hook for transforming the data, which here stays raw."""
 
     def __repr__(self) -> str:
         details = {"structure": self.described(), "warp": self.warp.chosen or "none"}
@@ -270,8 +298,10 @@ class DerivativeModel(ModelState, GPyTorchModel, FantasizeMixin):  # type: ignor
 
     def _at_one_point(self, X: ArrayLike, operators: list[Operator] | None) -> NDArray | None:
         """`predict` by a shorter way, for what optimisers ask in a loop; or else `None`."""
-        d, wanted = self.data.dim, operators or [Partial()]
-        entries = [sum(o.axes) + o.order for o in wanted if isinstance(o, Partial) and o.order < 2]
+        d, labels = self.data.dim, Labels(columns=self.columns)
+        wanted = [operator.matched(labels) for operator in operators or [Partial()]]
+        partials = (o for o in wanted if isinstance(o, Partial) and o.order < 2 and not o.names)
+        entries = [sum(partial.axes) + partial.order for partial in partials]
         if len(entries) < len(wanted) or max(entries) > d:  # of the value and then the gradient
             return None
         if not (type(X) is np.ndarray and X.shape in ((d,), (1, d)) and X.dtype == np.float64):
@@ -297,6 +327,14 @@ class DerivativeModel(ModelState, GPyTorchModel, FantasizeMixin):  # type: ignor
     def _operators(self, X: ArrayLike, operators: Operators) -> list[Operator]:
         labels = self._labels(X)
         return [operator.matched(labels) for operator in as_operators(operators)]
+
+    def _queried(self, X: ArrayLike, operators: Operators) -> Rows:
+        """`_rows`, after any transform that is for predictions alone, such as a perturbation."""
+        if steps := steps_of(getattr(self, "input_transform", None), on_train=False):
+            operators, X = self._operators(X, operators), self._points(X)
+            for step in steps:
+                X = queried(step, X)
+        return self._rows(X, operators)
 
     def _rows(self, X: ArrayLike, operators: Operators) -> Rows:
         rows = sums_for(self._points(X), self._operators(X, operators))

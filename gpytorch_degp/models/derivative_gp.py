@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
-from gpytorch.constraints import Positive
-from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
+from botorch.models.transforms.input import InputTransform
+from botorch.models.transforms.outcome import OutcomeTransform
+from gpytorch.kernels import Kernel
 from gpytorch.means import ConstantMean
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module, ParameterList
 
 from ..arguments.arrays import ArrayLike, as_points, common_device
 from ..arguments.categories import categories_in, with_codes
@@ -35,8 +37,10 @@ from ..prior.prior import OptionalWarp
 from ..prior.scaling import Scaling, check_same_order
 from ..prior.structure import Record
 from ..prior.terms import Form, Terms
+from ..prior.transforms import outcome_options, prepared_transform
 from ..solvers.ranks import check_distributed
 from .base import DerivativeModel
+from .modules import adopt, default_kernel
 
 
 class DerivativeGP(DerivativeModel):
@@ -75,6 +79,10 @@ class DerivativeGP(DerivativeModel):
         neighbours: For `"vecchia"`, how many. By default 30, or as many as hold 120 to 1,000 rows.
         distributed: For `"vecchia"`, whether the processes of `torch.distributed` share the work.
             All of them must then make the same calls, with the same data.
+        input_transform: One of BoTorch's, or a chain of them. The kernel sees its result, and the
+            derivatives follow by the chain rule. All data stays in raw units.
+        outcome_transform: BoTorch's `Standardize`, which the model does anyway; its `Log`, which
+            is `output_warp="log"`; or a chain of the two.
     """
 
     @torch.inference_mode(False)  # parameters made in that mode could never be trained
@@ -99,8 +107,11 @@ class DerivativeGP(DerivativeModel):
         solver: str = "cholesky",
         neighbours: int | None = None,
         distributed: bool = False,
+        input_transform: InputTransform | None = None,
+        outcome_transform: OutcomeTransform | None = None,
     ) -> None:
         super().__init__()
+        normalize = bool(normalize) if isinstance(normalize, np.bool_) else normalize
         _check_choice("noise", noise, ["auto", "exact"])
         _check_choice("warp", warp, ["auto", None, "asinh", "kumaraswamy"])
         _check_choice("output_warp", output_warp, ["auto", None, "log"])
@@ -119,13 +130,14 @@ class DerivativeGP(DerivativeModel):
         if any(table.batch_shape for table in tables):
             raise ValueError(
                 f"The data has batch dimensions: train_X is {tuple(X.shape)} and train_Y is "
-                f"{tuple(tables[0].values.shape)}; expected (n, d) and (n,) or (n, 1)."
+                f"{tuple(tables[0].values.shape)}; expected (n, d) and (n,) or (n, 1). In place of "
+                "BoTorch's batch_cross_validation, use leave_one_out(model)."
             )
         self.measurements = Measurements.of(copied(tables, device), copied(bounds, device), [])
-        if output_warp == "log":
-            check_positive(self.data)
-            LOGARITHM.check(features_of(self.data))
+        if any(part.requires_grad for t in tables for part in (t.X, t.values, t.variances)):
+            self._sources = tables
         self._add_modules(covar_module, mean_module, noise, warp, output_warp, normalize)
+        self.input_transform, self.outcome_transform = input_transform, outcome_transform
 
     @classmethod
     def of(
@@ -149,18 +161,27 @@ class DerivativeGP(DerivativeModel):
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A kernel or mean that is assigned later is treated as one given to the constructor."""
+        """A kernel, mean or transform that is assigned later is as one given to the constructor."""
+        if name == "outcome_transform":
+            return self._take_outcome_transform(value)
         old = self.__dict__.get("_modules", {}).get(name)
+        if name == "input_transform":  # BoTorch takes the attribute itself for a transform
+            self._modules.pop(name, None)
+            if value is None:
+                return None
+            value = prepared_transform(value, self.train_X)
         super().__setattr__(name, value)
-        if name in ("covar_module", "mean_module") and old not in (None, value):
-            if name == "covar_module":
-                self.has_default_kernel = False
-                self.warp.enabled &= not self.warp.automatic
-                self.warp.automatic = False
-                self.variance_scale.fill_(1)
-                self.structure = replace(self.structure, output_warp=False, form=Form())
-                self.record.others = ()
+        if name == "measurements" and value.coefficients:
+            self.coefficients = ParameterList(value.coefficients)
+        is_replaced = name in ("covar_module", "mean_module") and old not in (None, value)
+        if is_replaced and name == "covar_module":
+            self.has_default_kernel = False
+            self.warp.enabled &= not self.warp.automatic
+            self.warp.automatic = False
+            self._forget_fit()
+        if is_replaced or name == "input_transform":
             self._check_modules()
+        return None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -196,7 +217,7 @@ class DerivativeGP(DerivativeModel):
 
     def _check_tables(self, tables: Iterable[Table]) -> None:
         """Refuse derivatives that the kernel lacks, among the data and `tables`."""
-        if self.has_default_kernel:
+        if self.has_default_kernel and self.input_map is None:
             return
         order, moved = self.data.max_order, self.data.moved
         for X, operators, values, _ in tables:
@@ -215,14 +236,15 @@ class DerivativeGP(DerivativeModel):
         output_warp: str | None,
         normalize: bool | str,
     ) -> None:
-        modelled = Preparation(Trust(), output_warp == "log")(self.data).data
         if not isinstance(covar_module, Kernel | None):
             raise ValueError(f"covar_module is {covar_module!r}; expected a GPyTorch Kernel.")
-        self.scaling = scaling = Scaling(modelled, normalize, output_warp == "log", covar_module)
+        scaling = self._add_scaling(normalize, output_warp == "log", noise == "auto", covar_module)
         self.discrete = discrete_for(self.roles, self.data.points, scaling)
-        wide = Feature.WIDE in self.method.features(self.data, self.given_likelihood)
-        self.likelihood = Noise(modelled, scaling.span, noise == "auto", wide)
-        self.covar_module = _default_kernel(scaling) if covar_module is None else covar_module
+        self.covar_module = (
+            default_kernel(typical_lengthscale(scaling, torch.ones_like(scaling.span)))
+            if covar_module is None
+            else covar_module
+        )
         self.has_default_kernel = covar_module is None
         with torch.device(self.train_X.device):
             self.mean_module = ConstantMean() if mean_module is None else mean_module
@@ -232,13 +254,43 @@ class DerivativeGP(DerivativeModel):
         self.register_buffer("variance_scale", self.train_X.new_ones(()))
         self._check_modules()
 
+    def _add_scaling(
+        self, normalize: bool | str, logarithmic: bool, noisy: bool, kernel: Kernel | None
+    ) -> Scaling:
+        """With the noise, which is in its units."""
+        if logarithmic:
+            check_positive(self.data)
+            LOGARITHM.check(features_of(self.data))
+        modelled = Preparation(Trust(), logarithmic)(self.data).data
+        self.scaling = Scaling(modelled, normalize, logarithmic, kernel)
+        wide = Feature.WIDE in self.method.features(self.data, self.given_likelihood)
+        self.likelihood = Noise(modelled, self.scaling.span, noisy, wide)
+        return self.scaling
+
+    @torch.inference_mode(False)
+    def _take_outcome_transform(self, transform: OutcomeTransform | None) -> None:
+        """It is not kept: BoTorch's model lists would apply it to new data, which must stay raw."""
+        scaling, (logs, standardises) = self.scaling, outcome_options(transform)
+        if logs > scaling.logarithmic or standardises > scaling.scales_outputs:
+            normalize = scaling.scales_inputs or (
+                (scaling.scales_outputs or standardises) and "outputs"
+            )
+            logs |= scaling.logarithmic
+            self._add_scaling(normalize, logs, self.likelihood.learned, self.covar_module)
+            self.chooses_output_warp &= not logs
+            self._forget_fit()
+
+    def _forget_fit(self) -> None:
+        self.variance_scale.fill_(1)
+        self.structure = replace(self.structure, output_warp=False, form=Form())
+        self.record.others, self.record.searched_points = (), 0
+
     @torch.inference_mode(False)
     def _check_modules(self) -> None:
         for name, module in ("covar_module", self.covar_module), ("mean_module", self.mean_module):
             if not isinstance(module, Module) or getattr(module, "batch_shape", None):
                 raise ValueError(f"{name} is {module!r}; expected a module with no batch shape.")
-            _make_trainable(module)
-            module.to(self.train_X)
+            adopt(module, self.train_X)
         self.method.CONFLICTS.check(features := self.features)
         if self.warp.enabled:
             INPUT_WARP.check(features)
@@ -258,28 +310,6 @@ class DerivativeGP(DerivativeModel):
         if (device := self.variance_scale.device) != self.train_X.device:
             self.measurements = self.measurements.to(device)
         return self
-
-
-def _default_kernel(scaling: Scaling) -> Kernel:
-    def logarithmic() -> Positive:
-        return Positive(transform=torch.exp, inv_transform=torch.log)
-
-    with torch.device(scaling.span.device):
-        rbf = RBFKernel(ard_num_dims=len(scaling.span), lengthscale_constraint=logarithmic())
-        kernel = ScaleKernel(rbf, outputscale_constraint=logarithmic()).double()
-        rbf.lengthscale = typical_lengthscale(scaling, torch.ones_like(scaling.span))
-    return kernel
-
-
-def _make_trainable(root: Module) -> None:
-    """Replace any tensors that were made in inference mode, which autograd cannot use."""
-    for module in root.modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            if parameter.is_inference():
-                setattr(module, name, Parameter(parameter.clone(), parameter.requires_grad))
-        for name, buffer in module.named_buffers(recurse=False):
-            if buffer.is_inference():
-                setattr(module, name, buffer.clone())
 
 
 def _check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:

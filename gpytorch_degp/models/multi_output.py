@@ -25,7 +25,7 @@ from ..operators import Operators
 from ..operators.algebra import as_operators
 from .base import DerivativeModel
 from .derivative_gp import DerivativeGP
-from .posterior import JointNormal, Posterior
+from .posterior import JointNormal, Posterior, transformed
 
 T = TypeVar("T")
 
@@ -116,9 +116,7 @@ class MultiOutputGP(ModelListGP):
             noises = observation_noise.expand(shape).split(len(listed), -1)
         parts = [self[i].posterior(X, None, noises[i], operators=listed) for i in numbers]
         posterior = parts[0] if len(parts) == 1 else _Independent(parts)
-        if posterior_transform is None:
-            return posterior
-        return posterior_transform(posterior=posterior, X=parts[0]._rows.X)
+        return transformed(posterior, posterior_transform, parts[0]._rows.X)
 
     def predict(
         self, X: ArrayLike, operators: Operators = None, return_std: bool = False
@@ -135,7 +133,6 @@ class MultiOutputGP(ModelListGP):
         Y: ArrayLike,
         grad: ArrayLike = None,
         derivatives: Any = None,
-        *,
         noise: ArrayLike = None,
         grad_var: ArrayLike = None,
         hess: ArrayLike = None,
@@ -170,6 +167,20 @@ class MultiOutputGP(ModelListGP):
         plain = ModelListGP(*self)
         found: Any = plain.fantasize(X, sampler, observation_noise, evaluation_mask, **options)
         return self.of(found.models, self.outputs)
+
+    def get_fantasy_model(
+        self, inputs: list[Tensor], targets: list[Tensor], **options: Any
+    ) -> Self:
+        """GPyTorch's form of conditioning, with a list of points and values for each output."""
+        stock: Any = ModelListGP(*self)
+        found = stock.get_fantasy_model(inputs, targets, **options)
+        return self.of(found.models, self.outputs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("input_transform", "outcome_transform"):
+            return super().__setattr__(name, value)
+        for model in self:
+            setattr(model, name, copy.deepcopy(value))
 
     def subset_output(self, idcs: list[int]) -> Self | DerivativeGP:
         """The model of those outputs alone."""

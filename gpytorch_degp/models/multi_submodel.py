@@ -69,7 +69,8 @@ class MultiSubmodel(DerivativeModel):
         return getattr(self.model, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ModelState.__annotations__ and name != "method" and not name.startswith("_"):
+        is_state = name in ModelState.__annotations__ and name != "method" and name[0] != "_"
+        if is_state or name in ("input_transform", "outcome_transform"):
             setattr(self.model, name, value)
         else:
             super().__setattr__(name, value)

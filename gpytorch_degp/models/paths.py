@@ -19,7 +19,7 @@ class PosteriorPaths(SamplePath):
     def __init__(self, model: DerivativeModel, sample_shape: torch.Size) -> None:
         super().__init__()
         self._process = model.process(updates=False)  # each update would slow every call
-        self._paths, self._rows = self._process.sample_paths(sample_shape), model._rows
+        self._paths, self._rows = self._process.sample_paths(sample_shape), model._queried
 
     def forward(self, X: ArrayLike, operators: Operators = None) -> Tensor:
         """Each function at `X`, `(..., n, d)`. As in BoTorch, that batch broadcasts with the paths.

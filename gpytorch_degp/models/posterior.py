@@ -5,13 +5,15 @@ from functools import cached_property, wraps
 from typing import Any, TypeVar
 
 import torch
+from botorch.acquisition.objective import PosteriorTransform
 from botorch.posteriors import GPyTorchPosterior
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from linear_operator.operators import DenseLinearOperator, DiagLinearOperator, LinearOperator
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..arguments.arrays import is_transformed
-from ..inference.process import Process
+from ..inference.gaussian import Gaussian
 from ..operators.rows import Rows
 from ..solvers.cholesky import factorise
 from ..solvers.memory import require_memory
@@ -69,7 +71,7 @@ class Posterior(GPyTorchPosterior):
     no joint covariance.
     """
 
-    def __init__(self, process: Process, rows: Rows, noise: Tensor) -> None:
+    def __init__(self, process: Gaussian, rows: Rows, noise: Tensor) -> None:
         self._process, self._rows, self.noise = process, rows, noise
         self._batch = torch.broadcast_shapes(process.batch_shape, rows.batch_shape)
         self._is_mt, self._device, self._dtype = rows.width > 1, rows.X.device, rows.X.dtype
@@ -81,14 +83,15 @@ class Posterior(GPyTorchPosterior):
     def mean(self) -> Tensor:  # type: ignore[override]
         process, rows, plain = self._process, self._rows, self._table(variance=False)
         X, values_only = rows.X, rows.are_values and rows.width == 1
-        few = 0 < X.shape[:-1].numel() <= process.piece_rows(Rows(X.flatten(0, -2)))
-        if not (values_only and few) or is_transformed(X):
+        # Only finite differences gain from this, and on a device it would wait for the results.
+        if self._tracked or is_transformed(X) or not (values_only and X.is_cpu and X.ndim == 2):
+            return plain
+        if not 0 < len(X) <= process.piece_rows(rows):
             return plain
         if (steady := process.steady_values(X.detach())) is None:
             return plain
         line, low, high = steady[..., None]
-        # Derivatives stay the plain mean's, which a straight line would lose.
-        return plain + (line - plain).detach().where((low <= plain) & (plain <= high), 0)
+        return line.where((low <= plain) & (plain <= high), plain)
 
     @_lazy
     def variance(self) -> Tensor:  # type: ignore[override]
@@ -106,18 +109,24 @@ class Posterior(GPyTorchPosterior):
         process, rows = self._process, self._rows
         entries = COPIES * self._batch.numel() * rows.size**2
         require_memory(entries, rows, "variances alone, draw_matheron_paths, smaller batches")
-        matrix = process.covariance(rows, rows)
-        matrix = (matrix + matrix.mT) / 2
+        mean, matrix, prior = process.joint(rows)
         noise = rows.flatten(self.noise)
-        matrix = matrix + noise.diag_embed()
-        prior = process.kernel.diagonal(rows).detach()
+        matrix = (matrix + matrix.mT) / 2 + noise.diag_embed()
         # Without this, GPyTorch would add an absolute jitter, which swamps small variances.
         jitter = factorise(matrix, torch.zeros_like(noise), prior, JITTER)[1] * prior
         matrix = matrix + jitter.clamp_min(torch.finfo(self._dtype).tiny).diag_embed()
+        if self._tracked or rows.batch_shape:  # or else `mean` may be steadied
+            vars(self).setdefault("mean", rows.unflatten(mean).expand(*self._batch, *rows.shape))
         covariance = DenseLinearOperator(matrix.expand(*self._batch, rows.size, rows.size))
         if self._is_mt:
             return JointNormal(self.mean, covariance)
         return Normal(self.mean[..., 0], covariance)
+
+    def arrays(self, flat: bool, with_std: bool) -> NDArray | tuple[NDArray, NDArray]:
+        """What `predict` gives. If `flat`, there is no axis for the operators."""
+        tables = [self.mean, *([self.variance.sqrt()] if with_std else [])]
+        mean, *std = ((table[..., 0] if flat else table).cpu().numpy() for table in tables)
+        return (mean, std[0]) if with_std else mean
 
     def quantile(self, value: Tensor) -> Tensor:
         """The marginal quantiles: `(..., n, k)` for one probability, or `(Q, ..., n, k)` for Q."""
@@ -134,28 +143,43 @@ class Posterior(GPyTorchPosterior):
 
     def _in_range(self, normal: Tensor) -> Tensor:
         """Samples of a logarithmic model are moved to their `quantile`, which is positive."""
-        if not self._process.prior.scaling.logarithmic:
+        if not self._process.is_positive:
             return normal
         return self._process.quantile(self._rows, self.mean, normal - self.mean, self.noise)
 
     def _table(self, variance: bool) -> Tensor:
         """The process's mean, or its variance."""
         process = self._process
-        if process.factorises_per_point and not self._tracked:
+        if (process.factorises_per_point and not self._tracked) or process.is_quick(self._rows):
             flat = self._both[int(variance)]
         else:
             flat = process.in_pieces(process.variance if variance else process.mean, self._rows)
         return self._rows.unflatten(flat).expand(*self._batch, *self._rows.shape)
 
     @cached_property
-    def _both(self) -> Tensor:
-        return self._process.in_pieces(self._process.stacked_moments, self._rows)
+    def _both(self) -> tuple[Tensor, ...]:
+        process, rows = self._process, self._rows
+        if process.is_quick(rows):
+            return process.moments(rows)
+        return process.in_pieces(process.stacked_moments, rows).unbind()
+
+
+def transformed(posterior: Any, transform: PosteriorTransform | None, X: Tensor) -> Any:
+    """After any `transform`, whose result would otherwise have GPyTorch's floor on variances."""
+    found = posterior if transform is None else transform(posterior=posterior, X=X)
+    if (
+        type(found) is GPyTorchPosterior
+        and type(normal := found.distribution) is MultivariateNormal
+    ):
+        return GPyTorchPosterior(Normal(normal.mean, normal.lazy_covariance_matrix))
+    return found
 
 
 def noise_table(variances: Tensor, rows: Rows) -> Tensor:
     """`variances`, shaped to broadcast to `(..., n, k)`."""
     n, k = rows.shape
-    if variances.shape[-1:] == (n,) and n != k:
+    has_columns = n == 1 and variances.ndim > 1 + len(rows.batch_shape)
+    if variances.shape[-1:] == (n,) and n != k and not has_columns:
         return variances[..., None]
     if variances.shape[-1:] not in ((), (1,), (k,)) or variances.shape[-2:-1] not in (
         (),

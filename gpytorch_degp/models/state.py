@@ -2,7 +2,7 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -40,6 +40,7 @@ from ..prior.prior import OptionalWarp, Prior
 from ..prior.scaling import Float64, Scaling
 from ..prior.structure import Member, Record, Structure
 from ..prior.terms import Terms
+from ..prior.transforms import InputMap, is_affine, steps_of
 
 
 class _Cache(NamedTuple):
@@ -71,6 +72,8 @@ class ModelState(Float64, GP):
     variance_scale: Tensor
     has_default_kernel: bool
     chooses_output_warp: bool
+    full: Any  # the `DerivativeGP` that holds the data and the hyperparameters
+    _sources: Sequence[Table] = ()  # the user's own tensors, if any of them requires a gradient
     _cache: _Cache | None = None
     _given: tuple[Dataset, Likelihood] | None = None
     _trusted: tuple[tuple[Dataset, Preparation], Prepared, Likelihood] | None = None
@@ -87,7 +90,7 @@ class ModelState(Float64, GP):
     @property
     def structure(self) -> Structure:
         """The model's present form: its warps, terms and noise, and the data that it trusts."""
-        noisy, record = tuple(self.likelihood.active.nonzero()[:, 0].tolist()), self.record
+        noisy, record = tuple(self.likelihood.switches().nonzero()[:, 0].tolist()), self.record
         return Structure(
             self.warp.enabled, record.output_warp, record.form, noisy, record.trust, record.varying
         )
@@ -97,7 +100,7 @@ class ModelState(Float64, GP):
         record, active = self.record, self.likelihood.active
         self.warp.enabled, record.output_warp = new.warp, new.output_warp
         record.form, record.trust, record.varying = new.form, new.trust, new.varying
-        active.copy_(new.switches(active))
+        self.likelihood.switch(new.switches(active))
 
     @property
     def others(self) -> tuple[Member, ...]:
@@ -123,10 +126,11 @@ class ModelState(Float64, GP):
             Feature.FIDELITY: self.roles.fidelity is not None,
             Feature.ONLY_DISCRETE: len(self.roles.axes) == self.data.dim,
             Feature.SYMMETRY: swapped_axes(self.covar_module, self.data.dim),
+            Feature.INPUT_TRANSFORM: self.input_map is not None,
             Feature.OWN_KERNEL: not self.has_default_kernel,
             Feature.FROZEN_KERNEL: not all(map(is_trainable, shaping)),
             Feature.OWN_MEAN: not (type(mean) is ConstantMean and is_trainable(mean)),
-            Feature.OWN_NOISE: not is_trainable(noise) and noise.active.any(),
+            Feature.OWN_NOISE: not is_trainable(noise) and noise.switches().any(),
         }
         own = {feature for feature, present in found.items() if present}
         return own | self.method.features(self.data, self.given_likelihood)
@@ -161,7 +165,16 @@ class ModelState(Float64, GP):
             self.discrete,
             odd,
             self.record.is_unbiased,
+            self.input_map,
         )
+
+    @property
+    def input_map(self) -> InputMap | None:
+        """That of any `input_transform`, unless the kernel can do as well without."""
+        steps = steps_of(getattr(self, "input_transform", None), on_train=True)
+        if not steps or (self.has_default_kernel and all(map(is_affine, steps))):
+            return None
+        return InputMap(steps, self.scaling, self.roles.axes, self.has_default_kernel)
 
     @property
     def preparation(self) -> Preparation:
@@ -195,13 +208,30 @@ class ModelState(Float64, GP):
         """The scalar that `fit` minimises, differentiable in the model's parameters.
 
         It is ½(rᵀK⁻¹r + log|K| + N log 2π) in scaled units, less the log prior of the
-        hyperparameters.
+        hyperparameters. The same term for any equations that are zero is subtracted, so that the
+        other data is taken given them. It is also differentiable in operators' coefficients, and in
+        the points, results and variances that the model was built from, with the scaling fixed.
+
+        Until `fit` has decided on the noise, it includes noise on every row that has no stated
+        variance, unless `noise="exact"`. Predictions have that noise once it has been trained.
         """
         if self.batch_shape:
             raise NotImplementedError("A model with batches of new data has no single loss.")
+        if not self.record.searched_points and self.record.scales_stated:
+            self.likelihood.offer(self.data)
         prior = self.prior
+        prior = replace(prior, noise=replace(prior.noise, in_training=True))
         penalty = prior.penalty(self.has_default_kernel) + registered_penalty(self)
-        return self.prepared()[1].loss(prior) + penalty
+        return self.tracked_likelihood().loss(prior) + penalty
+
+    def tracked_likelihood(self) -> Likelihood:
+        """That of `prepared`, with the graph of any data or coefficients that need gradients."""
+        data = self.measurements.tracked(self.full._sources) if torch.is_grad_enabled() else None
+        if data is None:
+            return self.prepared()[1]
+        given = self.method.likelihood(data)
+        sample = self.preparation(given.data)
+        return given.on(sample.data, sample.rows)
 
     def process(self, updates: bool = True) -> Process:
         """The posterior in the user's units, rebuilt whenever a hyperparameter has changed.
@@ -219,19 +249,21 @@ class ModelState(Float64, GP):
     def held_out(self) -> HeldOutValues:
         """In the user's units. Bounds and fantasies play no part."""
         cache = self._cache
-        with _on_its_own():
+        with on_its_own():
             if cache and not cache.is_updated and cache.fingerprint == fingerprint(self):
                 return cache.process.held_out()
             return self._averaged(self.method.validated)[1].held_out()
 
     def clone(self) -> Self:
-        """A copy with its own hyperparameters, which shares the data."""
-        model = copy.deepcopy(self, {id(item): item for item in (self.measurements, self.method)})
+        """A copy with its own hyperparameters, which shares the data and its coefficients."""
+        shared = self.measurements, self.method, *self.measurements.coefficients
+        model = copy.deepcopy(self, {id(item): item for item in shared})
         model._given = self._given
         return model
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_cache": None, "_given": None, "_trusted": None}
+        derived = {"_sources": (), "_cache": None, "_given": None, "_trusted": None}
+        return super().__getstate__() | derived
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Module by module, and not through the portable form that pickles have."""
@@ -283,7 +315,7 @@ class ModelState(Float64, GP):
     def _cached(self) -> _Cache:
         if self.training:
             self.eval()
-        with _on_its_own():
+        with on_its_own():
             current, cache = fingerprint(self), self._cache
             if cache is None or cache.fingerprint != current:
                 self._cache = cache = None  # frees the old factor first
@@ -291,7 +323,7 @@ class ModelState(Float64, GP):
         return cache
 
     def _posterior(self) -> tuple[Solved, Process]:
-        with _on_its_own():
+        with on_its_own():
             solved, process = self.given_data()
             if bounds := self.measurements.bounds:
                 calibrated = self.has_default_kernel and self.record.searched_points
@@ -311,7 +343,7 @@ def is_trainable(module: Module) -> bool:
 
 
 @contextmanager
-def _on_its_own() -> Iterator[None]:
+def on_its_own() -> Iterator[None]:
     """A posterior is kept, so it must not belong to any mode or transform of the caller's."""
     with temporarily_clear_interpreter_stack(), torch.inference_mode(False), torch.no_grad():
         yield

@@ -1,11 +1,13 @@
 """What can be measured or predicted at a point: the value, any derivative, or a sum of them."""
 
+import math
 from collections.abc import Iterable
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ..arguments.arrays import ArrayLike, as_tensor
 from ..arguments.labels import Labels, Names, labels_of, row_order, slope_order
@@ -20,7 +22,8 @@ class Operator:
     """A linear operator on f at a point: a `Partial`, a `Directional`, or a sum of them.
 
     `a + b`, `a - b` and `c * a` are operators too, where `c` is a number, or a tensor or array
-    with one entry per point. So `Partial(1) - 0.1 * Partial(0, 0)` is the heat equation's.
+    with one entry per point. So `Partial(1) - 0.1 * Partial(0, 0)` is the heat equation's. If `c`
+    is an `nn.Parameter` of one number, a model that has the operator among its data learns it.
     """
 
     __array_ufunc__, __pandas_priority__ = None, 5000  # so that `array * operator` comes here
@@ -58,6 +61,8 @@ class Operator:
     def __mul__(self, factor: ArrayLike) -> "Operator":
         if isinstance(factor, Operator):
             raise TypeError("Operators cannot be multiplied; write ∂₀∂₁ as Partial(0, 1).")
+        if isinstance(factor, Parameter) and factor.numel() == 1:
+            return Sum([term._replace(learned=(*term.learned, factor)) for term in self.terms])
         weight, rows = as_tensor(factor, "A coefficient"), labels_of(factor).rows
         weight = weight[..., 0] if weight.ndim > 1 and weight.shape[-1] == 1 else weight
         if not weight.isfinite().all():
@@ -80,19 +85,25 @@ class Term(NamedTuple):
     weight: Tensor
     operator: Operator
     rows: Names = None  # the index of a coefficient that was a series
+    learned: tuple[Parameter, ...] = ()  # further factors, which are read at each use
+
+    def coefficient(self, like: Tensor) -> Tensor:
+        """As it is now, on the device of `like`."""
+        return math.prod((p.to(like).reshape(()) for p in self.learned), start=self.weight.to(like))
 
     def times(self, weight: Tensor, rows: Names) -> "Term":
         own = self.matched(Labels(rows))
         if own.weight.ndim and weight.ndim and own.weight.shape[-1] != weight.shape[-1]:
             shapes = tuple(own.weight.shape), tuple(weight.shape)
             raise ValueError(f"Coefficients have shapes {shapes}; expected one entry per point.")
-        return Term(own.weight * weight, own.operator, rows or own.rows)
+        device = weight.device if own.weight.is_cpu else own.weight.device
+        return own._replace(weight=own.weight.to(device) * weight.to(device), rows=rows or own.rows)
 
     def matched(self, points: Labels) -> "Term":
         operator = self.operator.matched(points)
         if order := row_order(self.rows, "A coefficient", points.rows):
-            return Term(self.weight[order], operator, points.rows)
-        return Term(self.weight, operator, self.rows)
+            return Term(self.weight[order], operator, points.rows, self.learned)
+        return self._replace(operator=operator)
 
 
 class Sum(Operator):
@@ -119,30 +130,48 @@ class Sum(Operator):
                 return f"<{tuple(weight.shape)} coefficients> * "
             return "" if weight == 1 else f"{weight.item():g} * "
 
-        return " + ".join(f"{factor(term.weight)}{term.operator}" for term in self.terms)
+        return " + ".join(
+            f"{factor(term.coefficient(term.weight))}{term.operator}" for term in self.terms
+        )
 
 
 class Partial(Operator):
     """A partial derivative, one axis per order, counting from 0.
 
-    `Partial()` is the value, and `Partial(0, 0, 1)` is ∂³/∂x₀²∂x₁.
+    `Partial()` is the value, and `Partial(0, 0, 1)` is ∂³/∂x₀²∂x₁. If a model's inputs are a frame,
+    their names also serve, as in `Partial("load")`.
     """
 
-    def __init__(self, *axes: int) -> None:
+    names: tuple[str, ...] = ()  # the axes that are yet to get their numbers
+
+    def __init__(self, *axes: int | str) -> None:
         super().__init__(len(axes))
-        axes = tuple(a.tolist() if isinstance(a, Tensor) else a for a in axes)  # type: ignore[misc]
-        if not all(isinstance(a, Integral) and not isinstance(a, bool) and a >= 0 for a in axes):
-            raise ValueError(f"Partial got axes {axes}; expected each axis to be an integer ≥ 0.")
-        self.axes = tuple(sorted(int(axis) for axis in axes))
+        given: list[Any] = [a.tolist() if isinstance(a, Tensor) else a for a in axes]
+        numbers = [axis for axis in given if not isinstance(axis, str)]
+        if not all(
+            isinstance(a, Integral) and not isinstance(a, bool) and int(a) >= 0 for a in numbers
+        ):
+            raise ValueError(
+                f"Partial got axes {axes}; expected each axis to be an integer ≥ 0 or a name."
+            )
+        self.axes = tuple(sorted(map(int, numbers)))
+        self.names = tuple(sorted(axis for axis in given if isinstance(axis, str)))
+
+    def matched(self, points: Labels) -> "Partial":
+        if not (self.names and points.columns):
+            return self
+        if not set(self.names) <= set(points.columns):
+            raise ValueError(f"{self} names an unknown column; expected some of {points.columns}.")
+        return Partial(*self.axes, *map(points.columns.index, self.names))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Partial) and self.axes == other.axes
+        return isinstance(other, Partial) and (self.axes, self.names) == (other.axes, other.names)
 
     def __hash__(self) -> int:
         return hash(self.axes)
 
     def __repr__(self) -> str:
-        return f"Partial({', '.join(map(str, self.axes))})"
+        return f"Partial({', '.join(map(repr, self.axes + self.names))})"
 
 
 class Directional(Operator):
@@ -214,14 +243,22 @@ def as_operators(operators: Operators) -> list[Operator]:
     return listed
 
 
-def check_operator(operator: Operator, shape: torch.Size) -> None:
-    """Refuse an operator that does not fit points of `shape`, `(..., n, d)`."""
+def check_operator(operator: Operator, shape: torch.Size, named: bool = False) -> None:
+    """Refuse an operator that does not fit points of `shape`, `(..., n, d)`.
+
+    Args:
+        named: Whether it may still have the names of columns.
+    """
     n, d = shape[-2:]
+    if isinstance(operator, Partial) and operator.names and not named:
+        raise ValueError(
+            f"{operator} names a column; expected numbers, as the inputs have no names."
+        )
     if isinstance(operator, Partial) and any(axis >= d for axis in operator.axes):
         raise ValueError(f"{operator} has an axis out of range; expected axes from 0 to {d - 1}.")
     if isinstance(operator, Sum):
-        for weight, part, _ in operator.terms:
-            check_operator(part, shape)
+        for weight, part, *_ in operator.terms:
+            check_operator(part, shape, named)
             if weight.ndim and weight.shape[-1] not in (1, n):
                 raise ValueError(
                     f"A coefficient has shape {tuple(weight.shape)}; expected a number or ({n},)."

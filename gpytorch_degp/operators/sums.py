@@ -88,7 +88,7 @@ def sums_for(X: Tensor, operators: Sequence[Operator]) -> Rows:
         check_operator(operator, X.shape)
     count, nothing = max(len(o.terms) for o in operators), Term(X.new_zeros(()), Partial())
     terms = [term for o in operators for term in (o.terms + [nothing] * count)[:count]]
-    weights = torch.broadcast_tensors(X.new_zeros(1), *(term.weight.to(X) for term in terms))[1:]
+    weights = torch.broadcast_tensors(X.new_zeros(1), *(term.coefficient(X) for term in terms))[1:]
     return Sums(
         X,
         width=len(operators),

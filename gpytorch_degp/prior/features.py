@@ -18,6 +18,7 @@ class Feature(StrEnum):
     ENSEMBLE = "MultiSubmodel"
     OUTPUTS = "MultiOutputGP"
     SYMMETRY = "a SymmetricKernel"
+    INPUT_TRANSFORM = "an input_transform that is not affine"
     OWN_KERNEL = "a given kernel"
     FROZEN_KERNEL = "a frozen kernel"
     OWN_MEAN = "a given or frozen mean"
@@ -94,7 +95,9 @@ INPUT_WARP = Conflicts(
 LEARNED_INPUT_WARP = Conflicts(
     'warp="auto"',
     {
-        Feature.OWN_KERNEL: "that decides how inputs act",
+        **dict.fromkeys(
+            [Feature.OWN_KERNEL, Feature.INPUT_TRANSFORM], "that decides how inputs act"
+        ),
         Feature.ONLY_DISCRETE: "there is nothing to warp",
         Feature.WIDE: "with noise, it would rule that solver out",
         Feature.HIGH_ORDER: "the chain rule has too many terms",

@@ -1,5 +1,6 @@
 """Everything that a prediction depends on, so that a model can tell when its factor is stale."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -25,8 +26,16 @@ def fingerprint(model: Any) -> list[Any]:
     if not (model.has_default_kernel and is_constant(model.mean_module)):
         tensors += [v for module in modules for v in vars(module).values() if isinstance(v, Tensor)]
         tensors += _behaviour(model)
-    values = [tensor.numpy(force=True).tobytes() for tensor in tensors if tensor is not None]
-    return [*found, *modules[1:], *values]
+    return [*found, *modules[1:], *contents(tensors)]
+
+
+def contents(tensors: Iterable[Tensor | None]) -> list[bytes]:
+    """Their numbers, with one copy from each device."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor is not None:
+            by_device.setdefault(tensor.device, []).append(tensor.reshape(-1))
+    return [torch.cat(parts).numpy(force=True).tobytes() for parts in by_device.values()]
 
 
 def _behaviour(model: Any) -> list[Tensor]:

@@ -9,6 +9,7 @@ from botorch.models.model import Model
 from gpytorch.means import ConstantMean, Mean, ZeroMean
 from torch import Tensor
 
+from ..kernels.networks import pointwise
 from ..operators import Operator
 from ..operators.algebra import as_operators
 from ..operators.calculus import Function, applied_flat, on_flat_points
@@ -65,7 +66,7 @@ def _as_function(mean: torch.nn.Module) -> Function:
     """`(..., P, d)` → `(..., P, 1)`."""
     if isinstance(mean, Model):
         return on_flat_points(lambda X: mean.posterior(X).mean)  # type: ignore[attr-defined]
-    return (lambda X: mean(X)[..., None]) if isinstance(mean, Mean) else on_flat_points(mean)
+    return (lambda X: mean(X)[..., None]) if isinstance(mean, Mean) else pointwise(mean)
 
 
 class DerivativeMean(Mean):

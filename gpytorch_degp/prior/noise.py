@@ -30,6 +30,8 @@ class Noise(Float64, _GaussianLikelihoodBase):
 
     Attributes:
         steepness: Each input's mean squared slope over that of all inputs, as `fit` found it.
+        offered_at: For each order whose noise is on offer to a user's own training loop, the
+            `log_level` that it had then, or else infinity. Once that has moved, the noise is on.
         drift: a and b of the `profile`, by which noise that varies is multiplied.
         follows_kernel: Whether each input's share of the slopes' noise is its share of their prior
             variance, and not an equal one. Data that is too wide for a dense matrix needs that.
@@ -38,6 +40,7 @@ class Noise(Float64, _GaussianLikelihoodBase):
     active: Tensor
     size: Tensor
     steepness: Tensor
+    offered_at: Tensor
 
     def __init__(self, data: Dataset, span: Tensor, learned: bool, wide: bool) -> None:
         super().__init__(noise_covar=None)
@@ -45,6 +48,7 @@ class Noise(Float64, _GaussianLikelihoodBase):
         self.register_buffer("size", order_sizes(data, span))
         self.register_buffer("steepness", torch.ones_like(span))
         self.register_buffer("active", torch.zeros_like(self.size, dtype=torch.bool))
+        self.register_buffer("offered_at", torch.full_like(self.size, math.inf))
         self.log_level = torch.nn.Parameter(torch.full_like(self.size, math.log(0.1)))
         self.drift = torch.nn.Parameter(span.new_zeros(2 * len(span)))
         self.admit(repeat_scatter(data, span, self.size))
@@ -57,7 +61,26 @@ class Noise(Float64, _GaussianLikelihoodBase):
     @property
     def levels(self) -> Tensor:
         """Each order's standard deviation as a share of its size, `(..., SUMS + 1)`."""
-        return self.log_level.exp() * self.active
+        return self.log_level.exp() * self.switches()
+
+    def switches(self, in_training: bool = False) -> Tensor:
+        """Whether each order has noise, `(..., SUMS + 1)`."""
+        offered = self.offered_at < math.inf
+        return self.active | (
+            offered if in_training else offered & (self.log_level != self.offered_at)
+        )
+
+    @torch.no_grad()
+    def offer(self, data: Dataset) -> None:
+        """Let training give noise to the rows with no stated variance."""
+        if self.learned and self.log_level.requires_grad and not self.offered_at.isfinite().any():
+            orders = data.orders[data.variances.isnan()].unique()
+            self.offered_at[orders] = self.log_level[orders]
+
+    def switch(self, active: Tensor) -> None:
+        """Decide which orders have noise."""
+        self.active.copy_(active)
+        self.offered_at.fill_(math.inf)
 
     @property
     def noise(self) -> Tensor:
@@ -67,7 +90,7 @@ class Noise(Float64, _GaussianLikelihoodBase):
     @torch.no_grad()
     def admit(self, scatter: Tensor) -> bool:
         """Switch noise on for each order with a `repeat_scatter`. Says if any was off."""
-        new = (scatter > 0) & ~self.active
+        new = (scatter > 0) & ~self.switches()
         if new.any() and not self.learned:
             raise ValueError(
                 f'noise="exact", but data of order {int(new.nonzero()[0])} has different results '
@@ -92,6 +115,7 @@ class RowNoise:
     varying: Scaling | None = None  # that of the inputs, if the noise varies with them
     inflation: Tensor | float = 1.0  # the calibration of the learned noise
     stated_inflation: Tensor | float = 1.0
+    in_training: bool = False  # as for `Noise.switches`
 
     def of_data(self, data: Dataset, covariance: Covariance) -> Tensor:
         """`(..., N)`."""
@@ -145,18 +169,22 @@ class RowNoise:
         if len(data.points) >= data.dim and not self.module.follows_kernel:
             return False
         stated = data.variances[data.orders > 0]
-        if not self.module.active[..., 1].any():
+        if not self.module.switches(self.in_training)[..., 1].any():
             return not (stated > 0).any()
         return self.module.follows_kernel and not warped and bool(stated.isnan().all())
 
     @property
     def of_values(self) -> Tensor:
         """The learned variance, before any calibration."""
-        return (self.module.levels[..., 0] * self.size[0]).square() / self.y_variance
+        return (self._levels[..., 0] * self.size[0]).square() / self.y_variance
 
     @property
     def _learned(self) -> Tensor:
-        return self.inflation * (self.module.levels * self.size).square() / self.y_variance
+        return self.inflation * (self._levels * self.size).square() / self.y_variance
+
+    @property
+    def _levels(self) -> Tensor:
+        return self.module.log_level.exp() * self.module.switches(self.in_training)
 
     def _profile(self, X: Tensor) -> Tensor:
         assert self.varying is not None

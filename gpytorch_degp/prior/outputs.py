@@ -1,6 +1,7 @@
 """The map from f to the function that the kernel models."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,3 +72,24 @@ class OutputTransform(NamedTuple):
         if self.is_linear:
             return [self.inverse(latent), self.scaling.y_std.expand_as(latent)]
         return elementwise_derivatives(self.inverse, latent, 1)
+
+    @torch.no_grad()
+    def written_out(self) -> Callable[..., tuple[Any, Any]]:
+        """`linearised` with fixed parameters, for tensors, or with `xp=numpy` for arrays."""
+        scaling = self.scaling
+        shift, scale, lift = float(scaling.y_mean), float(scaling.y_std), float(self.lift)
+        shift += scale**2 * lift / 2 if scaling.logarithmic else 0
+        if warp := self.warp:
+            offset, height, first, rate, lower = map(float, warp.affine_parts())
+            shift, scale = shift + scale * (lower - first / rate), scale / rate
+            scale *= float(warp.gain(self.lift))
+
+        def linearised(latent: Any, xp: Any = torch) -> tuple[Any, Any]:
+            slope = scale
+            if warp:
+                angle = (latent - offset) / height
+                latent, slope = xp.sinh(angle), scale / height * xp.cosh(angle)
+            value = shift + scale * latent
+            return (xp.exp(value), xp.exp(value) * slope) if scaling.logarithmic else (value, slope)
+
+        return linearised

@@ -31,6 +31,7 @@ from .noise import RowNoise
 from .outputs import OutputTransform, OutputWarp
 from .scaling import Scaling
 from .terms import Form, Terms
+from .transforms import InputMap
 
 
 class OptionalWarp(Module):
@@ -70,6 +71,7 @@ class Prior:
     discrete: Discrete | None
     odd: tuple[Oddity, ...] = ()
     is_unbiased: bool = True  # as in `Record`
+    input_map: InputMap | None = None
     inflation: Tensor | None = None  # multiplies the kernel
 
     @property
@@ -80,6 +82,7 @@ class Prior:
             covariance = warped(covariance_of(self.kernel), self.warp)
         if self.discrete is not None:
             covariance = self.discrete.covariance(covariance, self.kernel, self.warp)
+        covariance = warped(covariance, self.input_map)
         if (inflation := self.inflation) is not None:
             covariance = Scaled(covariance, lambda: inflation)
         if self.scaling.scales_inputs:
@@ -160,9 +163,10 @@ class Prior:
         noise = self.row_noise(data, covariance)
         isotropic = self.noise.is_isotropic(data, warped=self.warp is not None)
         terms = (term for term, _ in self.terms.used(self.form))
-        trained = [m for m in (self.kernel, *terms, self.warp, self.discrete) if m is not None]
+        modules = self.kernel, *terms, self.warp, self.discrete, self.input_map
+        trained = [module for module in modules if module is not None]
         parameters = tuple(p for module in trained for p in module.parameters() if p.requires_grad)
-        return System(covariance, data, noise, parameters, isotropic)
+        return System(covariance, data, noise, (*parameters, *data.tracked), isotropic)
 
     @torch.no_grad()
     def _local(self) -> Local:

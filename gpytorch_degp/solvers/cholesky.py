@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.linalg import solve_triangular
 
 from .blocked import inverse
@@ -96,6 +95,22 @@ def gaussian_terms(K: Tensor, noise: Tensor, prior: Tensor, B: Tensor) -> tuple[
     return _GaussianTerms.apply(K, noise, prior, B)
 
 
+def tracked_slopes(
+    K: Tensor, noise: Tensor, prior: Tensor, B: Tensor, of_logdet: Tensor, of_gram: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `gaussian_terms` for K, `noise` and B, with graphs of their own."""
+    L = cholesky(K, noise, prior)
+    of_B = (of_gram + of_gram.mT) @ (alpha := solve_with(B, L))
+    of_K = of_logdet[..., None, None] * torch.cholesky_inverse(L) - alpha.mT @ of_B / 2
+    return of_K, of_K.diagonal(dim1=-2, dim2=-1), of_B
+
+
+def refuse_second_derivatives(what: str) -> None:
+    """For a `backward` that keeps no graph. Torch's own guard stays silent for a scalar loss."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError(f"There are no second derivatives through {what}.")
+
+
 class _GaussianTerms(torch.autograd.Function):
     """Uses the closed form A⁻¹ − ααᵀ, at a fraction of the cost of autograd through L."""
 
@@ -103,13 +118,15 @@ class _GaussianTerms(torch.autograd.Function):
     def forward(ctx: Any, K: Tensor, noise: Tensor, prior: Tensor, B: Tensor) -> Any:
         L, nugget = factorise(K, noise, prior, NUGGET)
         white = whiten(B, L)
-        ctx.save_for_backward(L, white, nugget)
+        ctx.save_for_backward(K, noise, prior, B, L, white, nugget)
         return log_determinant(L), white @ white.mT
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, of_logdet: Tensor, of_gram: Tensor) -> Any:
-        L, white, nugget = ctx.saved_tensors
+        K, noise, prior, B, L, white, nugget = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            of_K, of_noise, of_B = tracked_slopes(K, noise, prior, B, of_logdet, of_gram)
+            return of_K, of_noise, nugget * of_noise, of_B
         alpha = unwhiten(white, L)
         of_B = (of_gram + of_gram.mT) @ alpha
         batch = of_logdet.numel()

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ..operators.rows import Rows
@@ -23,6 +22,7 @@ from .cholesky import (
     padding,
     slope_in_place,
     solve_with,
+    tracked_slopes,
     unwhiten,
     whiten,
 )
@@ -98,7 +98,8 @@ def largest_batched(device: torch.device) -> int:
 def upper_tiles(system: System) -> Iterator[tuple[Rows, Rows, slice, slice]]:
     """The tiles on and above the diagonal: their rows and columns, and where those lie."""
     size = tile_size(system)
-    pieces = [piece for block in system.data.blocks for piece in block.split(size)]
+    with torch.enable_grad():  # the data may need gradients
+        pieces = [piece for block in system.data.blocks for piece in block.split(size)]
     ends = accumulate(piece.size for piece in pieces)
     placed = [(p, slice(end - p.size, end)) for p, end in zip(pieces, ends, strict=True) if p.size]
     for (a, i), (b, j) in combinations_with_replacement(placed, 2):
@@ -141,13 +142,16 @@ class _TiledTerms(torch.autograd.Function):
         L, ctx.nugget = _factorised(system, ctx.graphs if tracked else None)
         white = whiten(B, L)
         ctx.system, ctx.factor = system, L
-        ctx.save_for_backward(white, *parameters)
+        ctx.save_for_backward(white, noise, B, *parameters)
         return log_determinant(L), white @ white.mT
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, of_logdet: Tensor, of_gram: Tensor) -> Any:
-        white, *parameters = ctx.saved_tensors
+        white, noise, B, *parameters = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for second derivatives, which need the whole graph anyway
+            K = ctx.system.covariance.among(ctx.system.data.blocks)
+            of_K, *others = tracked_slopes(K, noise, K.diagonal().clone(), B, of_logdet, of_gram)
+            return None, None, *others, *(_slopes(K, parameters, of_K) if parameters else ())
         L = _factorised(ctx.system)[0] if ctx.factor is None else ctx.factor
         ctx.factor = None  # about to be overwritten
         alpha = unwhiten(white, L)
@@ -163,6 +167,12 @@ class _TiledTerms(torch.autograd.Function):
             if a is b:
                 folded(of_tile).diagonal().mul_(1 + ctx.nugget)
             if isinstance(tile, GradientEdge) or tile.requires_grad:
-                parts = torch.autograd.grad([tile], parameters, [of_tile], materialize_grads=True)
+                parts = _slopes(tile, parameters, of_tile)
                 totals = [total + part for total, part in zip(totals, parts, strict=True)]
         return None, None, of_noise, of_B, *totals
+
+
+def _slopes(tile: Any, parameters: list[Tensor], of_tile: Tensor) -> tuple[Tensor, ...]:
+    """The graph is kept, since all the tiles share its part that leads from the data."""
+    tracked = torch.is_grad_enabled()
+    return torch.autograd.grad([tile], parameters, [of_tile], True, tracked, materialize_grads=True)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .batches import Batch, batch_length, batch_of, cells_at
+from .cholesky import refuse_second_derivatives
 from .ranks import failing_together, own_pieces, sum_over_ranks
 from .solver import Evidence, HeldOut, Solver, System
 
@@ -91,10 +91,12 @@ class _Recomputed(torch.autograd.Function):
         return _summed_terms(batch, noise, B)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
+        refuse_second_derivatives('the many patches of solver="vecchia"')
         noise, B, *parameters = ctx.saved_tensors
         inputs = [tensor.detach().requires_grad_() for tensor in (noise, B)]
         with torch.enable_grad():
             terms = _summed_terms(ctx.batch, *inputs)
-        return None, *torch.autograd.grad(terms, inputs + parameters, grad, materialize_grads=True)
+        return None, *torch.autograd.grad(
+            terms, inputs + parameters, grad, retain_graph=True, materialize_grads=True
+        )

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
-from torch.autograd.function import once_differentiable
 
-from .cholesky import INDEFINITE
+from .cholesky import INDEFINITE, refuse_second_derivatives
 
 
 def check_distributed(is_distributed: bool) -> None:
@@ -71,8 +70,8 @@ class _Sum(torch.autograd.Function):
         return _all_reduce(ctx.part)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
+        refuse_second_derivatives("a distributed model")
         parts = torch.autograd.grad(
             ctx.part, ctx.inputs, grad, retain_graph=True, materialize_grads=True
         )

@@ -173,7 +173,10 @@ def _radial_form(system: System, points: Tensor) -> RadialForm | None:
 
 
 def _basis(z: Tensor) -> Tensor:
-    """Q of zᵀ = QR, with its first-order change: autograd's QR fails on dependent points."""
+    """Q of zᵀ = QR, turning as z does: autograd's QR fails on dependent points."""
     Q, R = torch.linalg.qr(z.detach().mT)
-    change = (z - z.detach()).mT @ torch.linalg.pinv(R, rtol=1e-10)
-    return Q + change - Q @ (Q.mT @ change)
+    if not z.requires_grad:
+        return Q
+    moved = Q + (z - z.detach()).mT @ torch.linalg.pinv(R, rtol=1e-10)  # its span holds z
+    moved = torch.linalg.solve(Q.mT @ moved, moved, left=False)
+    return whiten(moved, torch.linalg.cholesky(moved.mT @ moved))

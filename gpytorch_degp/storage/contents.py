@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ..arguments.labels import Names
 from ..data.columns import Roles
@@ -19,7 +20,7 @@ from .priors import priors_of, register
 from .recipes import recipe_of
 
 FORMAT, VERSION = "gpytorch_degp", 4
-MODULES = "covar_module", "mean_module"
+MODULES = "covar_module", "mean_module", "input_transform"
 
 Contents = dict[str, Any]
 _BEFORE_FORMAT_4: Contents = {  # what earlier formats may lack
@@ -28,17 +29,24 @@ _BEFORE_FORMAT_4: Contents = {  # what earlier formats may lack
     "output": None,
     "priors": [],
     "shared": {},
+    "coefficients": [],
 }
 
 
 def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
     """Its data, options and fit. The parts that are the user's own code are added to `own`."""
     on_cpu = cache(lambda tensor: tensor.detach().to("cpu", copy=True))  # shared points stay so
+    numbers: dict[Parameter, int] = {}
 
     def operator(given: Operator) -> dict[str, list]:
         if given.group == SUMS:
-            weights = [on_cpu(term.weight) for term in given.terms]
-            return {"weights": weights, "terms": [operator(term.operator) for term in given.terms]}
+            return {
+                "weights": [on_cpu(term.weight) for term in given.terms],
+                "terms": [operator(term.operator) for term in given.terms],
+                "learned": [
+                    [numbers.setdefault(p, len(numbers)) for p in t.learned] for t in given.terms
+                ],
+            }
         if isinstance(given, Directional):
             return {"rays": list(map(on_cpu, given.rays))}
         return {"axes": list(given.axes)}  # type: ignore[attr-defined]
@@ -57,6 +65,7 @@ def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
         "tables": list(map(table, known.tables)),
         "fantasies": list(map(table, known.fantasies)),
         "bounds": list(map(table, known.bounds)),
+        "coefficients": list(map(on_cpu, numbers)),
         "roles": {
             "categorical": model.roles.categorical,
             "fidelity": model.roles.fidelity,
@@ -74,6 +83,7 @@ def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
         },
         "covar_module": recipe_of(model.covar_module, own),
         "mean_module": recipe_of(model.mean_module, own),
+        "input_transform": recipe_of(model._modules.get("input_transform"), own),
         "shared": {path: first[part] for path, part in uses if path != first[part]},
         "priors": priors_of(model.named_modules())[0],
         "default_kernel": model.has_default_kernel,
@@ -95,7 +105,11 @@ def check_version(contents: Contents, source: str, newest: int = VERSION) -> Non
 
 @torch.inference_mode(False)
 def model_from(
-    contents: Contents, covar_module: Any, mean_module: Any, distributed: bool = False
+    contents: Contents,
+    covar_module: Any,
+    mean_module: Any,
+    input_transform: Any,
+    distributed: bool = False,
 ) -> DerivativeGP:
     """The inverse of `contents_of`, on the CPU, with these modules."""
     neighbours = {"neighbours": contents.get("neighbours")}  # the one option up to format 3
@@ -103,8 +117,11 @@ def model_from(
     options, kinds = contents["options"], ("tables", "bounds", "fantasies")
     if options["warp"] == "asinh":  # every model has one, and the state says whether it is on
         options = options | {"warp": None}
+    learned = list(map(Parameter, contents["coefficients"]))
     model = DerivativeGP.of(
-        Measurements.of(*([_table(**table) for table in contents[kind]] for kind in kinds)),
+        Measurements.of(
+            *([_table(learned, **table) for table in contents[kind]] for kind in kinds)
+        ),
         contents["columns"],
         Roles(**contents["roles"]),
         method_named(contents["solver"], distributed=distributed, **contents["solver_options"]),
@@ -113,6 +130,7 @@ def model_from(
         **options,
     )
     model.output, model.has_default_kernel = contents["output"], contents["default_kernel"]
+    model.input_transform = input_transform
     model.warp.automatic = contents["automatic_warp"]
     model.likelihood.follows_kernel = contents["noise_follows_kernel"]
     for path, first in contents["shared"].items():  # a recipe builds each use of a module anew
@@ -146,13 +164,17 @@ def ensemble_from(
     return ensemble
 
 
-def _table(X: Tensor, values: Tensor, variances: Tensor, operators: list[dict[str, list]]) -> Table:
-    return Table(X, list(map(_operator, operators)), values, variances)
+def _table(learned: list[Parameter], operators: list[dict[str, list]], **tensors: Tensor) -> Table:
+    return Table(operators=[_operator(each, learned) for each in operators], **tensors)
 
 
-def _operator(saved: dict[str, list]) -> Operator:
+def _operator(saved: dict[str, list], learned: list[Parameter]) -> Operator:
     if "terms" in saved:
-        return Sum(list(map(Term, saved["weights"], map(_operator, saved["terms"]))))
+        numbers = saved.get("learned", [[]] * len(saved["terms"]))
+        parts = zip(saved["weights"], saved["terms"], numbers, strict=True)
+        return Sum(
+            [Term(w, _operator(o, []), None, tuple(learned[i] for i in own)) for w, o, own in parts]
+        )
     return Directional(*saved["rays"]) if "rays" in saved else Partial(*saved["axes"])
 
 

@@ -93,6 +93,8 @@ class _Portable(Transformer):
             return target(*args, **kwargs)
         if "device" in kwargs:
             kwargs = {**kwargs, "device": self.X.device}
+        if target in _ARITHMETIC and isinstance(args[1], float):  # ONNX would round it to float32
+            args = args[0], torch.tensor(args[1], dtype=torch.float64)
         if target in _REWRITTEN:
             return _REWRITTEN[target](*args, **kwargs)
         return super().call_function(target, args, kwargs)
@@ -129,6 +131,7 @@ def _asinh(x: Tensor) -> Tensor:
     return sign * (sign * x + (x * x + 1).sqrt()).log()
 
 
+_ARITHMETIC = aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor
 _REWRITTEN: dict[Any, Callable[..., Tensor]] = {
     aten.linalg_solve_triangular.default: _solved,
     aten._cdist_forward.default: _distances,

@@ -9,13 +9,13 @@ import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn import Module
 
-from ..models import DerivativeGP, MultiOutputGP, MultiSubmodel
+from ..models import DerivativeGP, MultiOutputGP, MultiSubmodel, VariationalDerivativeGP
 from ..models.multi_output import check_model, outputs_of
 from .contents import (
     FORMAT,
@@ -31,8 +31,9 @@ from .contents import (
 )
 from .priors import priors_of
 from .recipes import built, own_parts
+from .variational import variational_contents, variational_from
 
-Model = DerivativeGP | MultiSubmodel | MultiOutputGP
+Model = DerivativeGP | MultiSubmodel | MultiOutputGP | VariationalDerivativeGP
 # Format 3 may hold these, where they were a kernel's arguments.
 NUMPY_NUMBERS: list[Any] = [
     np.float64().__reduce__()[0],
@@ -48,11 +49,14 @@ def save(model: Model, path: str | os.PathLike) -> None:
     not load is refused, and a failure never harms an earlier file.
     Of a kernel, mean or feature map of your own, it holds the parameters but not the code.
     """
-    check_model(model)
+    if not isinstance(model, VariationalDerivativeGP):
+        check_model(model)
 
     def reopen(found: Contents) -> None:
         for each, contents in zip(outputs_of(model), found.get("models", [found]), strict=True):
-            own = {k: copy.deepcopy(getattr(each, k)) for k in MODULES if own_parts(contents[k], k)}
+            own = {
+                k: copy.deepcopy(getattr(each, k)) for k in MODULES if own_parts(contents.get(k), k)
+            }
             _model(contents, None, **dict.fromkeys(MODULES) | own)
 
     write(saved_form(model), path, reopen)
@@ -92,6 +96,7 @@ def load(
     covar_module: Any = None,
     mean_module: Any = None,
     feature_map: Any = None,
+    input_transform: Any = None,
     trusted: bool = False,
 ) -> Model:
     """The model that `save` wrote, on the CPU. No code from the file is run.
@@ -101,7 +106,9 @@ def load(
         covar_module: If the kernel was your own, a new one like it. It gets the saved parameters.
         mean_module: The same for the mean.
         feature_map: The same, if only the map of a `WarpedKernel` was your own.
-            For a `MultiOutputGP`, each of the three may be a dict by output.
+        input_transform: The same, if that was other than BoTorch's `Normalize`, `InputStandardize`,
+            `Log10`, `Warp` or an `InputPerturbation` by a tensor.
+            For a `MultiOutputGP`, each of the four may be a dict by output.
         trusted: Whether to also open a whole model that was stored with `pickle` or `torch.save`.
             That runs code from the file.
     """
@@ -115,14 +122,13 @@ def load(
         )
         raise ValueError(f"{path} is not a model that save wrote.{advice}")
     check_version(found, str(path))
-    return restored(found, covar_module, mean_module, feature_map)
+    given = dict(zip(MODULES, (covar_module, mean_module, input_transform), strict=True))
+    return restored(found, feature_map=feature_map, **given)
 
 
-def restored(
-    found: Contents, covar_module: Any = None, mean_module: Any = None, feature_map: Any = None
-) -> Model:
-    """The inverse of `saved_form`."""
-    given = {"covar_module": covar_module, "mean_module": mean_module, "feature_map": feature_map}
+def restored(found: Contents, **given: Any) -> Model:
+    """The inverse of `saved_form`, with any of `load`'s modules."""
+    given = dict.fromkeys([*MODULES, "feature_map"]) | given
     if "models" not in found:
         return _model(found, **given)
     names = found["outputs"] or range(len(found["models"]))
@@ -133,9 +139,12 @@ def restored(
     return MultiOutputGP.of(models, found["outputs"])
 
 
-def _contents(model: DerivativeGP | MultiSubmodel) -> Contents:
+def _contents(model: DerivativeGP | MultiSubmodel | VariationalDerivativeGP) -> Contents:
     own: list[Any] = []
-    contents = contents_of(cast(DerivativeGP, model.full), own)
+    if isinstance(model, VariationalDerivativeGP):
+        contents = variational_contents(model, own)
+    else:
+        contents = contents_of(model.full, own)
     theirs = {module for part in own if isinstance(part, Module) for module in part.modules()}
     code = priors_of(each for each in model.named_modules() if each[1] not in theirs)[1]
     if priors := [name for names in code.values() for name in names]:
@@ -160,9 +169,11 @@ def _own(part: Any, number: int, name: Any) -> Any:
     return part.get(name, part.get(number)) if isinstance(part, dict) else copy.deepcopy(part)
 
 
-def _model(found: Contents, feature_map: Any, **given: Any) -> DerivativeGP | MultiSubmodel:
+def _model(found: Contents, feature_map: Any, **given: Any) -> Model:
     modules = _modules(found, given, feature_map)
     try:
+        if "variational" in found:
+            return variational_from(found, *modules[:2])
         model = model_from(found, *modules)
     except (RuntimeError, AttributeError) as error:
         raise ValueError(f"The kernel or the mean is not like the saved one. {error}") from None
@@ -202,7 +213,7 @@ def _modules(contents: Contents, given: dict[str, Any], feature_map: Any) -> lis
     """The kernel and the mean: as `given`, or else from their recipes."""
     own = []
     for argument, module in given.items():
-        parts = own_parts(contents[argument], argument)
+        parts = own_parts(contents.get(argument), argument)
         only_a_map = [role for role, _ in parts] == ["feature_map"]
         if module is None and parts and not (only_a_map and feature_map is not None):
             names = ", ".join(name for _, name in parts)
@@ -211,4 +222,4 @@ def _modules(contents: Contents, given: dict[str, Any], feature_map: Any) -> lis
                 f"Pass {'feature_map= or ' if only_a_map else ''}{argument}= to load."
             )
         own += [feature_map] * len(parts)
-    return [built(contents[name], own) if m is None else m for name, m in given.items()]
+    return [built(contents.get(name), own) if m is None else m for name, m in given.items()]

@@ -20,8 +20,8 @@ def unpickled(kind: str, parts: dict[str, Any]) -> DerivativeGP | MultiSubmodel 
         register(ensemble := ensemble_from(**parts), [], code)
         return ensemble
     check_version(contents := parts["contents"], "The pickle")
-    kernel, mean = (built(contents[name], parts["own"]) for name in MODULES)
-    model = model_from(contents, kernel, mean, parts.get("distributed", False))
+    kernel, mean, transform = (built(contents.get(name), parts["own"]) for name in MODULES)
+    model = model_from(contents, kernel, mean, transform, parts.get("distributed", False))
     # Up to format 3, only the model and its noise had priors of this kind.
     earlier = dict(zip(("", "likelihood"), parts.get("priors", ()), strict=False))
     register(model, [], parts.get("code", earlier))

@@ -7,12 +7,14 @@ A recipe is `{"class": name, "arguments": {...}}`. Any part that is the user's o
 from typing import Any
 
 import torch
+from botorch.models.transforms import input as transforms
 from botorch.utils.constraints import LogTransformedInterval
 from gpytorch import constraints, kernels, means, priors
 from gpytorch.utils.transforms import inv_sigmoid, inv_softplus
 
 from ..kernels import (
     AsinhWarp,
+    GeneralMaternKernel,
     HalfIntegerMaternKernel,
     KumaraswamyWarp,
     SymmetricKernel,
@@ -36,6 +38,7 @@ _ARGUMENTS: dict[type, list[str]] = {
     kernels.AdditiveKernel: [],
     kernels.ProductKernel: [],
     HalfIntegerMaternKernel: ["nu"],
+    GeneralMaternKernel: ["learn_nu"],
     WarpedKernel: [],
     SymmetricKernel: [],
     AsinhWarp: [],
@@ -44,6 +47,12 @@ _ARGUMENTS: dict[type, list[str]] = {
     means.ConstantMean: [],
     means.LinearMean: [],
     Trend: ["degree"],
+    transforms.ChainedInputTransform: [],
+    transforms.Normalize: ["reverse", "min_range", "center"],
+    transforms.InputStandardize: ["reverse", "min_std"],
+    transforms.Log10: ["reverse"],
+    transforms.Warp: ["reverse"],
+    transforms.InputPerturbation: ["perturbation_set", "bounds", "multiplicative"],
     constraints.Interval: ["lower_bound", "upper_bound"],
     constraints.GreaterThan: ["lower_bound"],
     constraints.LessThan: ["upper_bound"],
@@ -72,20 +81,20 @@ class _OwnCode(Exception):
     """A module holds something that no recipe can say."""
 
 
-def recipe_of(part: Any, own: list[Any]) -> Recipe:
-    """That of a kernel, mean, feature map or prior. The user's own parts are added to `own`."""
+def recipe_of(part: Any, own: list[Any]) -> Any:
+    """That of a module or a prior, if there is one. The user's own parts are added to `own`."""
     before = len(own)
     try:
-        return _described(part, own)
+        return None if part is None else _described(part, own)
     except _OwnCode:
         own[before:] = [part]
         return {"own": before, "name": name_of(part)}
 
 
-def built(recipe: Recipe, own: list[Any]) -> Any:
+def built(recipe: Recipe | None, own: list[Any]) -> Any:
     """The inverse of `recipe_of`."""
-    if "own" in recipe:
-        return own[recipe["own"]]
+    if recipe is None or "own" in recipe:
+        return recipe and own[recipe["own"]]
     arguments = {
         name: built(value, own) if isinstance(value, dict) else value
         for name, value in recipe["arguments"].items()
@@ -148,6 +157,10 @@ def _other_arguments(part: Any) -> dict[str, Any]:
             return _limits(part, ["constant"])
         case kernels.AdditiveKernel() | kernels.ProductKernel():
             return {"kernels": part.kernels}
+        case transforms.ChainedInputTransform():
+            return dict(part.items())
+        case transforms.InputTransform():
+            return _transform_arguments(part)
         case kernels.Kernel():
             return _kernel_arguments(part)
     return {}
@@ -158,6 +171,10 @@ def _kernel_arguments(kernel: kernels.Kernel) -> dict[str, Any]:
     found = _limits(kernel, names)
     if isinstance(kernel, WarpedKernel):
         found |= {"kernel": kernel.base_kernel, "feature_map": kernel.feature_map}
+    if isinstance(kernel, GeneralMaternKernel) and kernel.learn_nu:
+        del found["nu_constraint"]  # that follows from the start
+    if isinstance(kernel, GeneralMaternKernel):
+        found["nu"] = kernel.first_nu
     if isinstance(kernel, SymmetricKernel):
         found |= {"kernel": kernel.base_kernel, "permutations": kernel.permutations}
     if kernel.ard_num_dims is not None:
@@ -165,6 +182,19 @@ def _kernel_arguments(kernel: kernels.Kernel) -> dict[str, Any]:
     if kernel.active_dims is not None:
         found["active_dims"] = kernel.active_dims.tolist()
     return found
+
+
+def _transform_arguments(step: Any) -> dict[str, Any]:
+    """Without the tensors that its state has."""
+    if callable(getattr(step, "perturbation_set", None)):
+        raise _OwnCode
+    stages = (f"transform_on_{stage}" for stage in ("train", "eval", "fantasize"))
+    indices = getattr(step, "indices", None)
+    found = {name: getattr(step, name) for name in stages}
+    found["indices"] = None if indices is None else torch.as_tensor(indices).tolist()
+    if isinstance(step, transforms.Warp):
+        return found | {"d": step._normalize._d, "eps": step._eps}
+    return found | ({"d": step._d} if isinstance(step, transforms.AffineInputTransform) else {})
 
 
 def _limits(module: Any, names: list[str]) -> dict[str, Any]:

@@ -205,9 +205,10 @@ def test_any_kind_of_array(kind, name):
     given = [SPELLINGS[name](part) for part in whole]
     model, plain = (build(kind, a[0], a[1], grad=a[2]) for a in (given, whole))
     model.loss().backward()
-    close(moments(model, given[3]), moments(plain, whole[3]))
+    assert (getattr(given[1], "grad", None) is not None) == (name == "requires grad")
+    test = whole[3].clone().requires_grad_(name == "requires grad")  # that has its own lattice
+    close(moments(model, given[3]), moments(plain, test))
     for part, original in zip(given, whole, strict=True):
-        assert getattr(part, "grad", None) is None
         assert (
             np.asarray(part.detach() if torch.is_tensor(part) else part) == original.numpy()
         ).all()

@@ -4,6 +4,8 @@ It has CUDA's rules: tensors and generators of two devices do not mix, `.numpy()
 are no products of integer matrices. Torch registers it for good, so it needs a process of its own.
 """
 
+from collections import Counter
+
 import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import return_and_correct_aliasing
@@ -17,6 +19,13 @@ COPIES = {aten.copy_, aten._to_copy}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 TAKE_SCALARS = {aten.fill_, aten.masked_fill, aten.masked_fill_, aten.floor_divide, aten.rsub}
 PRODUCTS = {aten.mm, aten.bmm, aten.mv, aten.dot, aten.addmm}
+# These wait for the device, as do a copy to the host and an index that is a mask.
+WAITING = {
+    *(aten._local_scalar_dense, aten.equal, aten.allclose, aten.nonzero, aten.masked_select),
+    *(aten._unique2, aten.unique_dim, aten.unique_consecutive, aten.bincount),
+    aten._linalg_check_errors,
+}
+COUNTS = Counter()
 FACTORIES = [
     *(aten.empty.memory_format, aten.empty_strided.default, aten.eye.default, aten.eye.m),
     *(aten.arange.default, aten.arange.start, aten.arange.start_step, aten.linspace.default),
@@ -52,9 +61,11 @@ class OnDevice(torch.Tensor):
     def numpy(self, *, force=False):
         if not force:
             raise TypeError("Cannot convert a tensor on the pretend device to NumPy.")
+        COUNTS["waits"] += 1
         return self.host.numpy(force=True).copy()
 
     def tolist(self):
+        COUNTS["waits"] += 1
         return self.host.tolist()
 
     def __repr__(self):
@@ -122,6 +133,11 @@ def launch(operation, args, kwargs):
         raise RuntimeError(f"{operation} is not implemented for integers on the pretend device.")
     result = operation(*plain, **options)
     target = args[0].device if operation is aten.copy_.default else kwargs.get("device") or DEVICE
+    masked = operation.overloadpacket in INDEXING and any(
+        index is not None and index.dtype == torch.bool for index in args[1]
+    )
+    COUNTS["launches"] += not operation.is_view
+    COUNTS["waits"] += masked or operation.overloadpacket in WAITING or target.type != DEVICE.type
     if target.type != DEVICE.type:
         return result
     if torch.Tag.inplace_view in operation.tags:

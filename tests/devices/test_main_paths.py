@@ -6,23 +6,32 @@ import sys
 from functools import partial
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from botorch.acquisition import LogExpectedImprovement
+from botorch.models.transforms import Normalize
 from botorch.sampling import IIDNormalSampler
 from botorch.sampling.pathwise import draw_matheron_paths
+from botorch.test_functions import Hartmann
 from gpytorch.kernels import LinearKernel, MaternKernel, PeriodicKernel, ScaleKernel
+from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.mlls import VariationalELBO
 from scipy import stats
 
 from gpytorch_degp import (
     DerivativeGP,
     Directional,
     DistrustWarning,
+    GeneralMaternKernel,
     MultiOutputGP,
+    Observed,
     Partial,
     Trend,
+    VariationalDerivativeGP,
     check_gradients,
     export,
+    gradient,
     hessian,
     leave_one_out,
     load,
@@ -226,3 +235,33 @@ def test_an_export_with_categories_moves():
 def test_a_tensor_that_is_left_on_the_cpu_is_noticed():
     with pytest.raises(RuntimeError, match=r"(?i)cpu"):
         torch.ones(2, device=DEVICE) + torch.ones(2)
+
+
+@pytest.mark.skipif(DEVICE != "pretend:0", reason="only that device counts")
+def test_the_ceilings_on_launches_and_on_waits_for_the_device():
+    counts = sys.modules["tests.devices.pretend"].COUNTS
+    X, y, G, test = (
+        part.to(DEVICE) for part in (*sample(40, 6, f=Hartmann()), uniform(5, 1, 6, seed=1))
+    )
+    model = DerivativeGP(X, y, grad=G)
+    counts.clear()
+    quiet_fit(model)
+    assert counts["launches"] < 85_000
+    model.posterior(test)
+    for points, operators in (test, None), (test[:, 0], None), (test, gradient(6)):
+        counts.clear()
+        posterior = model.posterior(points := points.clone().requires_grad_(), operators=operators)
+        (posterior.mean + posterior.variance).sum().backward()
+        assert counts["waits"] <= 2 and points.grad.any()
+
+
+def test_minibatches_transforms_and_coefficients():
+    X, y, G = (part.to(DEVICE) for part in sample(8, 2))
+    model = VariationalDerivativeGP(X[:3])
+    elbo = VariationalELBO(GaussianLikelihood().to(X), model, 24)
+    assert torch.autograd.grad(elbo(*model.minibatch(X, y, G)), model.log_noise_scale)[0].any()
+    assert model.posterior(X, operators=gradient(2)).variance.isfinite().all()
+    k, kernel = torch.nn.Parameter(y[0].clone()), GeneralMaternKernel(learn_nu=True)
+    law = Observed(np.ones(8) * (y * Partial(0)) - k * Partial(1), X + 0.1, y)
+    exact = DerivativeGP(X, y, derivatives=[law], covar_module=kernel, input_transform=Normalize(2))
+    assert torch.autograd.grad(exact.loss(), k)[0] and exact.posterior(X).mean.isfinite().all()

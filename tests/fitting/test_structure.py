@@ -37,7 +37,8 @@ def test_it_is_found_named_and_saved(f, n, d, words):
     model, again = DerivativeGP(X, y, grad=G), DerivativeGP(X, y, grad=G)
     report = quiet_fit(model)
     assert words in report.structure and words in repr(model)
-    assert report.candidates[0][1] == 0 > dict(report.candidates)["plain"]
+    plain = max(score for name, score in report.candidates if name.startswith("plain"))
+    assert report.candidates[0][1] == 0 > plain
     assert rmse(model, test, truth) < 0.1 * plain_error(f, n, d)
     again.load_state_dict(model.state_dict())
     assert again.structure == model.structure

@@ -6,7 +6,7 @@ from gpytorch.kernels import MaternKernel, PeriodicKernel, RBFKernel, ScaleKerne
 from gpytorch.means import LinearMean
 
 from gpytorch_degp import Directional, Observed, Partial, Trend, WarpedKernel, gradient
-from gpytorch_degp.inference.process import Process
+from gpytorch_degp.inference.gaussian import Gaussian
 
 from ..helpers import (
     KINDS,
@@ -132,7 +132,7 @@ def test_pieces_give_the_result_of_one_pass(kind, monkeypatch):
 @KINDS
 def test_only_what_is_asked_for_is_computed(kind, monkeypatch):
     model = well_conditioned(kind)
-    monkeypatch.delattr(Process, "covariance")
+    monkeypatch.delattr(Gaussian, "covariance")
     assert (model.posterior(X_TEST).variance > 0).all()
     monkeypatch.setattr(type(model.process().base), "explained", None)
     assert model.posterior(X_TEST).mean.isfinite().all()
@@ -147,7 +147,7 @@ def test_a_joint_sample_past_the_memory_is_refused_with_advice(monkeypatch):
 def test_a_joint_covariance_in_pieces_is_the_whole_one(monkeypatch):
     model, operators = well_conditioned(), [*OPERATORS, Partial(0) - Partial(1)]
     whole = model.posterior(X_TEST, operators=operators).distribution.covariance_matrix
-    monkeypatch.setattr("gpytorch_degp.inference.process.piece_size", lambda *_: 3)
+    monkeypatch.setattr("gpytorch_degp.inference.gaussian.piece_size", lambda *_: 3)
     close(model.posterior(X_TEST, operators=operators).distribution.covariance_matrix, whole)
 
 

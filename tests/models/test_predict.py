@@ -11,7 +11,15 @@ from scipy.optimize import approx_fprime, minimize
 from torch.func import hessian as func_hessian
 from torch.func import jacfwd, jacrev, vmap
 
-from gpytorch_degp import DerivativeGP, Partial, WarpedKernel, gradient, hessian
+from gpytorch_degp import (
+    DerivativeGP,
+    Directional,
+    Observed,
+    Partial,
+    WarpedKernel,
+    gradient,
+    hessian,
+)
 from gpytorch_degp.models.posterior import Posterior
 
 from .. import released
@@ -42,7 +50,26 @@ def test_it_is_the_posterior_in_numpy(name):
             model.predict(point, operators), expected[0, :1], 1e-8, strict=True
         )
         np.testing.assert_allclose(model.predict(point), expected[0, :1, 1], 1e-8, strict=True)
-    assert (model.process().point_mean is not None) == (name in [*DEFAULT_KERNEL, "span"])
+    is_written_out = name in [*DEFAULT_KERNEL, "span"] and name != "every term"  # warp and subspace
+    assert (model.process().point_mean is not None) == is_written_out
+
+
+@pytest.mark.parametrize("name", [*DEFAULT_KERNEL, "span", "directions"])
+def test_the_quick_posterior_of_values_equals_the_general_one(name):
+    X, y, G = sample(5, 2)
+    along = Observed(Directional(rays := uniform(5, 2, seed=3)), X, (G * rays).sum(-1))
+    model = DerivativeGP(X, y, derivatives=[along]) if name == "directions" else made(name)
+    points = torch.stack([points_for(model), 0.9 * points_for(model)]).requires_grad_()
+
+    def with_slopes(operators):
+        found, k = model.posterior(points, operators=operators), len(operators)
+        mean, joint = found.mean[..., 0], found.distribution.covariance_matrix[:, ::k, ::k]
+        total = mean.sin().sum() + found.variance[..., 0].sum() + joint.square().sum()
+        (first,) = torch.autograd.grad(total, points, create_graph=True)
+        return mean, joint, first, torch.autograd.grad(first.square().sum(), points)[0]
+
+    for pair in zip(with_slopes([Partial()]), with_slopes([Partial(), Partial(0)]), strict=True):
+        close(*pair, 1e-6, 1e-6)
 
 
 def test_one_point_is_checked_and_follows_the_parameters():

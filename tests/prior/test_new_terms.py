@@ -8,6 +8,7 @@ from gpytorch.kernels import LinearKernel
 
 from gpytorch_degp import DerivativeGP
 from gpytorch_degp.fitting import guesses
+from gpytorch_degp.inference import written_out
 from gpytorch_degp.kernels.combinations import Sum
 from gpytorch_degp.kernels.translate import covariance_of
 from gpytorch_degp.operators.calculus import applied_flat
@@ -44,6 +45,7 @@ class InMean(KernelTerm):
 def test_it_is_trained_named_and_stored(kind, monkeypatch):
     monkeypatch.setitem(TERMS, "bowl", kind)
     monkeypatch.delitem(guesses.FROM_DATA, "bowl")
+    monkeypatch.setattr(written_out, "TERMS", written_out.TERMS - {"bowl"})
     X, y, G = sample(12, 2, f=lambda X: 30 * X[:, 0] + (9 * X[:, 1]).sin())
     model = DerivativeGP(X, y, grad=G, warp=None, output_warp=None)
     (before,) = (each.clone() for each in model.terms.bowl.parameters())

@@ -73,6 +73,12 @@ class Terms(torch.nn.ModuleDict):
             main = term.reshaped(main, size)
         return main
 
+    def projection(self, form: Form) -> Tensor:
+        """V, `(..., d, rank)`, of the subspace or else of the metric."""
+        if form.subspace:
+            return self.subspace.projection(form.subspace)
+        return self.metric.projection(form.metric)
+
     def covariance(self, kernel: Kernel, warp: InputWarp | None, form: Form) -> Covariance:
         """The default `kernel`, on the output of any `warp`, with the terms of `form`."""
         main = self.main(kernel, warp, form)
