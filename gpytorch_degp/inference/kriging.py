@@ -124,6 +124,9 @@ class Kriging(Solved):
             mean, factors = self._quickly(quick, rows.X)
             left = quick.variance - reduce(torch.add, starmap(torch.linalg.vecdot, factors))
             if left.requires_grad:
+                if self.rounding and self.solver.keeps_factor:
+                    steady = quick.steady_variance(rows.X.detach(), self.solver.solve)
+                    left = left + (steady - left.detach())
                 return mean, levelled(left[..., None, None], quick.variance)[..., 0, 0]
             return mean, torch.clamp_min(left, torch.finfo(mean.dtype).eps * quick.variance)
         cross, factors = self._crossed(rows)

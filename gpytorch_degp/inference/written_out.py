@@ -20,7 +20,7 @@ from ..kernels.warps import AsinhWarp
 from ..operators.rows import Rows
 from ..prior.means import is_constant
 from ..prior.prior import Prior
-from .smoothing import TOLERATED
+from .smoothing import FLOOR, TOLERATED
 
 Array = Any
 """A tensor or a NumPy array."""
@@ -94,9 +94,7 @@ class WrittenOut:
         self.along = ((data.orders == 1) & (data.axes < 0)).nonzero()[:, 0]
         self.along_points = data.point[self.along]
         self.rays = data.rays[data.directions[self.along].flatten() - data.dim]
-        table = weights.new_zeros(len(data.points), 1 + data.dim)  # the transpose of `_at_rows`
-        table.view(-1).index_add_(0, self.places, weights.index_fill(0, self.along, 0))
-        table[:, 1:].index_add_(0, self.along_points, weights[self.along, None] * self.rays)
+        table = self._tabled(weights)
         self.weights, self.rounding = [table[:, :1], table[:, 1:] * self.stretch], rounding
 
     def mean(self, X: Array) -> Array:
@@ -121,19 +119,33 @@ class WrittenOut:
         return own.steady_mean
 
     def steady_mean(self, X: Array) -> tuple[Array, Array]:
-        """The posterior mean at `X`, `(..., d)`, and its gradient.
-
-        Its rounding error would ruin a line search or a finite difference. So it is that of the
-        nearest node of a lattice, plus the integral of the gradient from there, by a trapezoid.
-        """
+        """The posterior mean at `X`, `(..., d)`, and its gradient."""
         if not self.rounding:
             return self._plain_mean(X)
+        return self._steadied(self._plain_mean, X, TOLERATED * self.rounding)
+
+    def steady_variance(self, X: Tensor, solve: Callable[[Tensor], Tensor]) -> Tensor:
+        """The posterior's, where `solve` multiplies by the inverse of the data's covariance."""
+
+        def plain(X: Tensor) -> tuple[Tensor, Tensor]:
+            table, gradient = self._table(X)
+            weights = solve((cross := self._at_rows(table)).flatten(0, -2)).view_as(cross)
+            left = self.variance - torch.linalg.vecdot(cross, weights)
+            return left, -2 * gradient(self._tabled(weights))
+
+        return self._steadied(plain, X, FLOOR * self.variance)[0]
+
+    def _steadied(self, function: Callable, X: Array, tolerance: float) -> tuple[Array, Array]:
+        """`function` gives values and gradients, whose rounding error would ruin a line search.
+
+        So the value is that of the nearest node of a lattice, plus the integral of the gradient
+        from there, by a trapezoid; unless that changes it by more than the `tolerance`.
+        """
         step = LATTICE * self.span
         node = self.lower + step * self.xp.round((X - self.lower) / step)
-        (value, at_node), (slope, first) = self._plain_mean(self.xp.stack([X, node]))
+        (value, at_node), (slope, first) = function(self.xp.stack([X, node]))
         steady = at_node + ((first + slope) * (X - node)).sum(-1) / 2
-        is_close = abs(steady - value) <= TOLERATED * self.rounding
-        return self.xp.where(is_close, steady, value)[()], slope
+        return self.xp.where(abs(steady - value) <= tolerance, steady, value)[()], slope
 
     def _plain_mean(self, X: Array) -> tuple[Array, Array]:
         (w, stretch), (heights, rays) = self._warped(X), self.weights
@@ -166,6 +178,18 @@ class WrittenOut:
             return rows
         slopes = table[..., 1:].index_select(-2, self.along_points)
         return rows.index_copy(-1, self.along, (slopes * self.rays).sum(-1))
+
+    def _tabled(self, rows: Tensor) -> Tensor:
+        """The transpose of `_at_rows`."""
+        n, d = self.centres.shape
+        table = rows.new_zeros(*rows.shape[:-1], n * (1 + d))
+        table = table.index_add_(-1, self.places, rows.index_fill(-1, self.along, 0))
+        table = table.unflatten(-1, (n, 1 + d))
+        if len(self.along):
+            table[..., 1:].index_add_(
+                -2, self.along_points, rows[..., self.along, None] * self.rays
+            )
+        return table
 
     def _scaled(self, X: Array) -> Array:
         return self.start + (X - self.lower) / self.width
