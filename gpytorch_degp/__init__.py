@@ -16,7 +16,7 @@ from .kernels import (
     WarpedKernel,
 )
 from .migrations import keep_module_names
-from .models import DerivativeGP, MultiOutputGP, MultiSubmodel, VariationalDerivativeGP
+from .models import DerivativeGP, FieldGP, MultiOutputGP, MultiSubmodel, VariationalDerivativeGP
 from .operators import Directional, Operator, Partial
 from .operators.algebra import gradient, hessian, laplacian
 from .prior.means import DerivativeMean, Trend
@@ -34,6 +34,7 @@ __all__ = [
     "DerivativeMean",
     "Directional",
     "DistrustWarning",
+    "FieldGP",
     "FitReport",
     "GeneralMaternKernel",
     "HalfIntegerMaternKernel",

@@ -39,8 +39,18 @@ class Dataset:
             tracked: Whether it is differentiable in the tables' numbers and coefficients.
         """
         data = Dataset.listed(tables, tracked)
-        observed = data._take(~data.values.isnan())
-        return observed._with_canonical_rays()._without_repeats().select(None)
+        observed = data._take(~data.values.isnan())._with_canonical_rays()
+        return observed._without_repeats()[0].select(None)
+
+    @staticmethod
+    def origins(tables: Sequence[Table]) -> tuple[Tensor, Tensor]:
+        """Each row of `from_tables` is a `listed` one times a factor. Gives numbers and factors."""
+        data = Dataset.listed(tables)
+        observed = data._take(numbers := (~data.values.isnan()).nonzero()[:, 0])
+        distinct, kept = observed._with_canonical_rays()._without_repeats()
+        kept = kept[distinct.selection(distinct.point >= 0)]
+        ones = replace(observed, values=torch.ones_like(observed.values))
+        return numbers[kept], ones._with_canonical_rays().values[kept]
 
     @staticmethod
     def listed(tables: Sequence[Table], tracked: bool = False) -> "Dataset":
@@ -327,8 +337,8 @@ class Dataset:
         results = self.values / factor, self.variances / factor**2
         return Dataset(self.points, rays, self.point, renamed[self.directions], *results, *sums)
 
-    def _without_repeats(self) -> "Dataset":
-        """A result that is repeated exactly says nothing new, unless it has a stated variance."""
+    def _without_repeats(self) -> tuple["Dataset", Tensor]:
+        """And the rows kept. An exact repeat says nothing new, unless it has a stated variance."""
         data = replace(self, directions=self.directions.sort(-1, descending=True).values)
         operators = *data.directions.unbind(-1), data._kinds
         keys = [data.variances.nan_to_num(-1), data.values, *operators, data.point]
@@ -337,7 +347,8 @@ class Dataset:
             order = order[key[order].argsort(stable=True)]
         repeated = torch.zeros_like(order, dtype=torch.bool)
         repeated[1:] = torch.stack([key[order].diff() == 0 for key in keys]).all(0)
-        return data._take(order[~repeated | (data.variances[order] > 0)])
+        kept = order[~repeated | (data.variances[order] > 0)]
+        return data._take(kept), kept
 
 
 def pad_by(labels: Tensor, items: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Measurements as users give them, checked once."""
 
+import copy
 from collections.abc import Callable, Iterable
 
 import torch
@@ -27,11 +28,12 @@ class Observed:
     Args:
         operator: What was measured. Its axes, and rays without labels, count the model's inputs.
         X: The points, `(n, d)`. A frame's columns are matched to the model's by name.
-        values: `(n,)` or `(n, 1)`. NaN means not observed.
+        values: `(n,)` or `(n, 1)`; for a `FieldGP`, `(n, m)`. NaN means not observed.
         var: The known noise variance: a number, or one per point.
     """
 
     columns: Names = None
+    outputs: Names = None
     _counts_own_columns = False
     _has_device = True
     _categories: CategoryNames | None = None
@@ -47,6 +49,7 @@ class Observed:
         X = with_codes(X, self._categories)
         points, count = as_tensor(X, "X", device), as_tensor(values, "values", device).numel()
         labels = labels_of(X, one_point=count == 1 < points.numel())
+        self.outputs = labels_of(values).columns
         values = as_tensor(matched(values, "values", labels), "values", device)
         var = matched(var, "var", labels)
         self.operator, self.columns = operator.matched(Labels(labels.rows)), labels.columns
@@ -54,9 +57,16 @@ class Observed:
         check_operator(operator, self.X.shape, named=True)
         if values.shape[-2:] == (self.X.shape[-2], 1):
             values = values[..., 0]
-        shape = (*values.shape[:-1], self.X.shape[-2])
+        is_field = values.ndim == 2 and len(values) == self.X.shape[-2]
+        shape = values.shape if is_field else (*values.shape[:-1], self.X.shape[-2])
         self.values = as_values(values, "values", shape, device)
         self.var = None if var is None else as_variances(var, "var", self.values[..., None])[..., 0]
+
+    def without_values(self) -> "Observed":
+        """The same points and operator, with one zero for each point."""
+        blank = copy.copy(self)
+        blank.values = torch.zeros_like(self.X[..., 0])
+        return blank
 
     def __repr__(self) -> str:
         return f"Observed({self.operator}, {self.X.shape[-2]} points)"

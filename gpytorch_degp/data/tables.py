@@ -75,11 +75,11 @@ def tables_at(
     tables, bounds = [values, *_derivative_tables(values, axes, grad, grad_var, hess)], []
     for item in derivatives if isinstance(derivatives, Iterable) else [derivatives]:
         if isinstance(item, Bounded):
-            low, high = (_observed_table(side, X, labels.columns, roles) for side in item.sides)
+            low, high = (observed_table(side, X, labels.columns, roles) for side in item.sides)
             limits = torch.cat([low.values, high.values], -1)
             bounds.append(Table(low.X, low.operators * 2, limits, limits * torch.nan))
         else:
-            tables.append(_observed_table(item, X, labels.columns, roles))
+            tables.append(observed_table(item, X, labels.columns, roles))
     tables, bounds = ([_without_slopes(t, roles) for t in each] for each in (tables, bounds))
     return tables, [table for table in bounds if not table.values.isnan().all()]
 
@@ -126,9 +126,14 @@ def _derivative_tables(
     return tables
 
 
-def _observed_table(item: Observed, like: Tensor, columns: Names, roles: Roles) -> Table:
+def observed_table(item: Observed, like: Tensor, columns: Names, roles: Roles) -> Table:
     if not isinstance(item, Observed):
         raise ValueError(f"derivatives holds a {type(item).__name__}; expected a list of Observed.")
+    if item.values.shape[-1] != item.X.shape[-2]:
+        raise ValueError(
+            f"derivatives: {item} has values of shape {tuple(item.values.shape)}; expected one "
+            "for each point. For several outputs, use MultiOutputGP or FieldGP."
+        )
     order = column_order(item.columns, f"derivatives: {item}", columns)
     if order and item._counts_own_columns:
         raise ValueError(

@@ -7,13 +7,15 @@ from typing import Any
 
 from gpytorch.mlls import MarginalLogLikelihood
 
+from ..inference.likelihood import Likelihood
 from ..models.base import DerivativeModel, check_marginal
+from ..models.field import FieldGP
 from ..models.multi_output import MultiOutputGP, check_model, naming_output, outputs_of
 from ..prior.terms import TERMS
 from .averaging import finished
 from .bounding import within_bounds
 from .coefficients import learn_coefficients
-from .faults import on_trusted_data
+from .faults import WRONG_SIGN, check_jacobians, on_trusted_data
 from .held_out import Candidate, ranked, weights
 from .optimisers import METHODS, NEWTON
 from .outliers import with_unseen_outliers
@@ -25,15 +27,16 @@ from .writing import Weighted, write
 
 __all__ = ["DistrustWarning", "FitReport", "fit"]
 
+OF_ONE_FUNCTION = {"subspace", "bowl"}  # terms that take their shape from its gradients
 IN_A_LOOP = 2  # members; an acquisition function pays for each one in each of its many calls
 
 
 def fit(
-    model: DerivativeModel | MultiOutputGP,
+    model: DerivativeModel | MultiOutputGP | FieldGP,
     method: str = NEWTON,
     *,
     starts: int | None = None,
-    start_from: DerivativeModel | MultiOutputGP | None = None,
+    start_from: Any = None,
     consider: Iterable[str] | None = None,
     require: Iterable[str] = (),
     calibrate: bool | None = None,
@@ -49,8 +52,8 @@ def fit(
     fit so far.
 
     Args:
-        model: A `DerivativeGP`, `MultiSubmodel` or `MultiOutputGP`. Frozen parameters stay.
-            Any parameters that are coefficients of its operators are learned first.
+        model: A `DerivativeGP`, `MultiSubmodel`, `MultiOutputGP` or `FieldGP`. Frozen parameters
+            stay. Any parameters that are coefficients of its operators are learned first.
         method: `"Newton"` takes second-order steps where it can, and otherwise runs L-BFGS-B.
             `"differential_evolution"` starts that from a global search. Or name a local method of
             `scipy.optimize.minimize` that needs no Hessian.
@@ -72,7 +75,7 @@ def fit(
     Returns:
         A `FitReport`; for a `MultiOutputGP`, a list with one for each output.
     """
-    check_model(model)
+    check_model(model, FieldGP)
     if (known := {name.lower(): name for name in METHODS}.get(str(method).lower())) is None:
         raise ValueError(f"method is {method!r}; expected one of {', '.join(METHODS)}.")
     if starts is not None and starts < 1:
@@ -80,10 +83,12 @@ def fit(
     required = _terms("require", require)
     considered = set(TERMS) if consider is None else _terms("consider", consider)
 
-    def fitted(model: DerivativeModel, earlier: DerivativeModel | None, output: str) -> FitReport:
+    def fitted(
+        model: DerivativeModel, earlier: Any, output: str = "", given: Likelihood | None = None
+    ) -> FitReport:
         learn_coefficients(model)
         options = known, starts or 1, seed, progress, considered, required
-        with opened(model.eval(), *options) as problem:
+        with opened(model.eval(), *options, given) as problem:
             if required and not problem.chooses_kernel:
                 raise ValueError("require needs the default kernel, with nothing in it frozen.")
             report = _fitted(model, problem, earlier, check_sign, calibrate)
@@ -93,10 +98,21 @@ def fit(
         return report
 
     outputs = [getattr(each, "num_outputs", None) for each in (model, start_from or model)]
-    if outputs[0] != outputs[1]:
+    if outputs[0] != outputs[1] or isinstance(model, FieldGP) != isinstance(
+        start_from or model, FieldGP
+    ):
         raise ValueError(f"start_from must be a model like this one, with {outputs[0]} outputs.")
+    if isinstance(model, FieldGP):
+        if own := required & OF_ONE_FUNCTION:
+            raise ValueError(
+                f"require has {own.pop()!r}, which the outputs of a field cannot share."
+            )
+        considered -= OF_ONE_FUNCTION
+        if check_sign and start_from is None:
+            check_jacobians(model.guide)
+        return fitted(model.eval().guide, start_from and start_from.guide, given=model.pooled())
     if not isinstance(model, MultiOutputGP):
-        return fitted(model, start_from and outputs_of(start_from)[0], "")
+        return fitted(model, start_from and outputs_of(start_from)[0])
     reports = []
     for i, own in enumerate(model.eval()):
         with naming_output(model.outputs, i) as output:
@@ -141,11 +157,7 @@ def _members(
     tried = on_trusted_data(problem, check_sign, [start.parameters for start in starts[:1]])
     if is_negated(ranked(tried)[0].structure.trust):
         problem.progress.best = None
-        raise ValueError(
-            "The sign of the derivatives seems to be wrong: negated, they predict the values "
-            "far better. Forces are minus the gradient. If the sign is right, pass "
-            "check_sign=False."
-        )
+        raise ValueError(WRONG_SIGN)
     return (
         finished(problem, tried, IN_A_LOOP if earlier else None),
         tried,

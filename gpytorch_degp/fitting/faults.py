@@ -1,14 +1,18 @@
 """The stage that decides which data to trust, with quick fits of the plain kernel."""
 
 import math
+import warnings
 from collections.abc import Sequence
 
 from ..data.trust import Trust
+from ..models.base import DerivativeModel
+from ..prior.description import row_of
 from .averaging import fitted_members, without_derivatives
 from .design import is_grid
 from .held_out import Candidate, ranked
 from .plain import pilot
-from .problem import Parameters, Problem
+from .problem import Parameters, Problem, opened
+from .report import DistrustWarning
 from .runs import with_suspect_runs
 from .sources import confirmed, is_negated, suspect_sources
 from .starts import QUIET, noise_levels
@@ -19,6 +23,24 @@ MARGIN, NATS = 0.1, 4.0
 HARMLESS = 1e-4  # of the data's size; a fault that costs less is not worth an accusation
 DROWNING = 0.5  # noise of this share of their size leaves derivatives almost no say
 ODD_MARGIN = 1.0  # leaving out the hardest points of any function helps the others somewhat
+WRONG_SIGN = (
+    "The sign of the derivatives seems to be wrong: negated, they predict the values far better. "
+    "Forces are minus the gradient. If the sign is right, pass check_sign=False."
+)
+
+
+def check_jacobians(guide: DerivativeModel) -> None:
+    """Raise or warn about what seems wrong with one sum of a field's outputs.
+
+    One sum is too little evidence to leave any of the field's data out.
+    """
+    with opened(guide) as problem:
+        trust = _diagnosis(problem, check_sign=True)
+    if is_negated(trust):
+        raise ValueError(WRONG_SIGN)
+    if rows := sorted({row_of(each, guide.train_X) for each in trust.outliers} - {-1}):
+        message = f"The results of the runs {rows} seem to contradict each other. They are kept; "
+        warnings.warn(message + "if those runs failed, set them to NaN.", DistrustWarning, 3)
 
 
 def on_trusted_data(
@@ -35,7 +57,9 @@ def on_trusted_data(
 def _diagnosis(problem: Problem, check_sign: bool) -> Trust:
     """What seems to be wrong with the data, if anything."""
     view = problem.view(Trust())
-    if view.mostly_equations or not (problem.learns_noise or check_sign):
+    if view.mostly_equations or problem.given.pooled is not None:
+        return Trust()
+    if not (problem.learns_noise or check_sign):
         return Trust()
     doubts_runs = problem.learns_noise and not view.likelihood.is_wide  # that needs every row
     trust = with_suspect_runs(problem, Trust()) if doubts_runs else Trust()

@@ -61,7 +61,7 @@ class Candidate:
         if not (self.sampled and (cheap.is_dense or view.likelihood.is_dense)):
             return view.likelihood, torch.arange(len(view.data), device=view.rows.device)
         mask = view.data.sample(max(SAMPLE_ROWS, 2 * len(cheap.data)))
-        return Likelihood(view.data).select(mask), view.data.selection(mask)
+        return view.likelihood.joint.select(mask), view.data.selection(mask)
 
     @cached_property
     def misses(self) -> Tensor:

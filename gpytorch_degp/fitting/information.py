@@ -133,18 +133,22 @@ class Informed(Objective):
             noise, K = self._tabled(shape.noise, MISSING) / stretch**2, pairs.matrix()
             L, nugget = factorise(K, noise, K.diagonal().clone(), NUGGET)
             logdet = log_determinant(L) + 2 * stretch.log().sum()
-        white = whiten(self._tabled(vectors) / stretch, L)
+        pooled = self.likelihood.pooled
+        white = whiten(self._tabled(vectors if pooled is None else pooled) / stretch, L)
         self._state = _Factored(shape, pairs, stretch, noise, L, nugget, white.detach())
-        count = vectors.shape[-1]
-        return Evidence(logdet - (len(L) - count) * math.log(MISSING), white @ white.mT, count)
+        count, gram = vectors.shape[-1], white @ white.mT
+        gram = gram if pooled is None else gram.trace()[None, None]
+        return Evidence(logdet - (len(L) - count) * math.log(MISSING), gram, count)
 
     def _derived(
         self, point: Tensor, loss: Tensor, solved: Tensor, state: _Factored
     ) -> tuple[NDArray, NDArray]:
         variance, L, white = solved[0], state.L, state.white
-        residual = white[0] - solved[1:] @ white[1:]
-        alpha = unwhiten(residual[None], L)[0]
-        Q = inverse(L[None])[0].addr_(alpha, alpha, alpha=-1 / float(variance)).tril_()
+        # The gradient needs each pooled column. For the Hessian, their sum will do.
+        columns, linear = white.tensor_split([len(white) + 1 - len(solved)])
+        alphas = unwhiten(residuals := columns - solved[1:] @ linear, L)
+        alpha, residual = alphas.sum(0), residuals.sum(0)
+        Q = inverse(L[None])[0].addmm_(alphas.mT, alphas, alpha=-1 / float(variance)).tril_()
         Q = Q + Q.mT
         Q.diagonal().mul_(0.5)
         of_noise = Q.diagonal().clone()
@@ -152,14 +156,14 @@ class Informed(Objective):
         table, stretches = self._columns(point.detach(), state, alpha, Q, of_noise)
 
         # In the given inputs, a change D of the log stretches changes the signal by DK + KD.
-        U, traces, given = table[:-1].mT, table[-1], residual @ L.mT
-        pull = 1 - alpha * given / variance - of_noise * state.noise
-        U = U + stretches * (given - 2 * state.noise * alpha).where(self._is_present, 0)
+        U, traces, given = table[:-1].mT, table[-1], residuals @ L.mT
+        pull = 1 - (alphas * given).sum(0) / variance - of_noise * state.noise
+        U = U + stretches * (given.sum(0) - 2 * state.noise * alpha).where(self._is_present, 0)
         Z = whiten(U, L) + (stretches * alpha) @ L
         gradient = traces + stretches @ pull.where(self._is_present, 0)
         if loss.requires_grad:
             gradient += torch.autograd.grad(loss, point, materialize_grads=True)[0]
-        solved_for = torch.cat([white[1:], residual[None]]) if self.solves_scale else white[1:]
+        solved_for = torch.cat([linear, residual[None]]) if self.solves_scale else linear
         basis = torch.linalg.qr(solved_for.mT).Q
         Z = Z - Z @ basis @ basis.mT
         if self._steps % PRIOR_STEPS == 0:

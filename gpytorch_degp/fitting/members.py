@@ -28,6 +28,9 @@ MEMBERS = [
 ]
 """Beside the plain kernel. Any other term is a member on its own."""
 
+FOR_FIELDS = Structure(warp=True, form=Form(product=1, rough=1, metric=4))
+"""One more, since the many modes of a field can decide more parameters."""
+
 FINER = {"additive", "product", "rough"}  # terms for detail, which a few levels cannot show
 # Parameters for each input, and in all. A member with as many as there are rows could match any
 # held-out point, so it gives up these features, in this order.
@@ -49,6 +52,7 @@ def member_fits(problem: Problem, plain: Fit) -> list[Fit]:
     base = stretched(problem, base, STRETCHES[0])
     listed = {name for member in MEMBERS for name in member.form.used}
     alone = [Structure(form=Form(**{name: 1})) for name in TERMS if name not in listed]
+    alone += [] if problem.given.pooled is None else [FOR_FIELDS]
     for member in Structure(), *(() if problem.hides_wave else (*MEMBERS, *alone)):
         starts = _starts(problem, base, _allowed(problem, member, trust))
         if not starts or (structure := starts[0].structure) in seen:

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from ..data.dataset import Dataset
 from ..data.spacing import folds_of
 from ..data.trust import Trust
+from ..inference.likelihood import Likelihood
 from ..models.base import DerivativeModel
 from ..models.state import is_trainable
 from ..prior.features import LEARNED_INPUT_WARP, Feature
@@ -81,6 +82,7 @@ class Problem:
     rng: np.random.Generator
     considered: set[str]
     required: set[str]
+    given: Likelihood
     hides_wave: bool = False  # whether f may wave between a grid's nodes, unseen by held-out ones
     pilots: dict[Trust, Fit] = field(default_factory=dict)
     _views: dict[Trust, TrainingData] = field(default_factory=dict)
@@ -88,7 +90,7 @@ class Problem:
     def __post_init__(self) -> None:
         self.model.record.is_unbiased = True
         self.model.likelihood.switch(self.model.likelihood.switches())
-        self.given, self._own = self.model.given_likelihood, self.model.features
+        self._own = self.model.features
         self.folds = folds_of(self.data, self.model.scaling.span, self.given.is_local)
         self.lengths = self.data.ray_lengths(self.model.scaling.span)
         self._caller = _Caller(self.model)
@@ -193,8 +195,13 @@ def opened(
     show_progress: bool = False,
     considered: Iterable[str] = TERMS,
     required: Iterable[str] = (),
+    given: Likelihood | None = None,
 ) -> Iterator[Problem]:
-    """The problem of fitting `model`, in a mode in which it can be worked on."""
+    """The problem of fitting `model`, in a mode in which it can be worked on.
+
+    Args:
+        given: The likelihood, if it is not the model's own.
+    """
     if model.batch_shape:
         raise NotImplementedError("A model with batches of new data cannot be fitted.")
     with (
@@ -205,7 +212,8 @@ def opened(
     ):
         model.given_likelihood.check_fittable(model.prior)
         rng, terms = np.random.default_rng(seed), (set(considered), set(required))
-        yield Problem(model.clone(), Progress(bar), method, starts, rng, *terms)
+        given = given or model.given_likelihood
+        yield Problem(model.clone(), Progress(bar), method, starts, rng, *terms, given)
 
 
 def derived_buffers(model: DerivativeModel) -> list[Tensor]:

@@ -175,12 +175,12 @@ def _cheap_likelihood(likelihood: Likelihood, scaling: Scaling) -> Likelihood:
     if (own := likelihood.cheaper(CHEAP_ROWS)) is not None:
         return own
     if count >= len(data.points):
-        return likelihood if likelihood.is_dense else Likelihood(data)
+        return likelihood.joint
     chosen = data.point[data.sample(len(data), count // 2)].unique()
     places = scaling.unit_points(data.points)
     distances = (places - places[chosen[len(chosen) // 2]]).norm(dim=-1).index_fill(0, chosen, 0)
     near = distances.argsort(stable=True)[:count]
-    return Likelihood(data.select(torch.isin(data.point, near)))
+    return likelihood.joint.select(torch.isin(data.point, near))
 
 
 def _informative(data: Dataset, sizes: Tensor, wide: bool) -> Tensor:

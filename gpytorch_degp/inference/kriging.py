@@ -18,7 +18,7 @@ from ..solvers.cholesky import gram_factor, solve_with, whiten
 from ..solvers.solver import Factors, Solver
 from .gaussian import Joint
 from .process import HeldOutValues, Paths, Process, weighted_sums
-from .smoothing import HARMLESS, levelled
+from .smoothing import FLOOR, HARMLESS, SAMPLED_FLOOR, levelled
 from .written_out import PointMean, WrittenOut, is_written_out
 
 MAX_UPDATES = 50  # past this, a chain of updates costs more than a new factor
@@ -103,6 +103,7 @@ class Kriging(Solved):
         self.updates_left = MAX_UPDATES if solver.keeps_factor else 0
         self.rounding = self._rounding(self.trend.solved_residual)
         self._weighted_blocks, self._explained = self._combined_blocks(), solver.explained
+        self._sampled_floor = SAMPLED_FLOOR * float(prior.noise.size[0] / prior.scaling.y_std) ** 2
         is_known = is_written_out(prior, self.data)
         parts = prior, self.data, self.trend.solved_residual, self.rounding
         self._written_out = WrittenOut(*parts) if is_known else None
@@ -127,7 +128,7 @@ class Kriging(Solved):
                 if self.rounding and self.solver.keeps_factor:
                     steady = quick.steady_variance(rows.X.detach(), self.solver.solve)
                     left = left + (steady - left.detach())
-                return mean, levelled(left[..., None, None], quick.variance)[..., 0, 0]
+                return mean, levelled(left[..., None, None], FLOOR * quick.variance)[..., 0, 0]
             return mean, torch.clamp_min(left, torch.finfo(mean.dtype).eps * quick.variance)
         cross, factors = self._crossed(rows)
         shift = (cross @ self.trend.solved_residual).view(*rows.batch_shape, rows.size)
@@ -143,7 +144,7 @@ class Kriging(Solved):
         prior = quick.among(rows.X) if rows.size > 1 else quick.variance
         covariance = prior - reduce(torch.add, (left @ right.mT for left, right in factors))
         if covariance.requires_grad:
-            covariance = levelled(covariance, quick.variance)
+            covariance = levelled(covariance, max(FLOOR * quick.variance, self._sampled_floor))
         return Joint(mean, covariance, torch.full_like(mean, quick.variance))
 
     def is_quick(self, rows: Rows) -> bool:

@@ -33,6 +33,16 @@ class Likelihood:
     is_joint: ClassVar[bool] = True  # whether it is the plain density of all its rows together
     is_local: ClassVar[bool] = False  # whether its points are patches of far more
 
+    @property
+    def pooled(self) -> Tensor | None:
+        """Columns of data, `(c, N)`, if it is theirs and not that of the data's own values."""
+        return None
+
+    @property
+    def joint(self) -> "Likelihood":
+        """The plain density of the same rows."""
+        return self if self.is_joint else Likelihood(self.data)
+
     def solver(self, system: System) -> Solver:
         return exact_solver(system)
 

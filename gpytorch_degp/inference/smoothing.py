@@ -18,6 +18,8 @@ HARMLESS = 1e-12  # of the values' spread; SciPy's steps of 1e-8 make that 1e-4 
 # In rounding errors. A larger change is real, as where a logarithm bends within one cell.
 TOLERATED = 8.0
 FLOOR = 1e-12  # of the prior variance: ten times the nugget, and a thousand times the rounding
+# Of the values' variance. Under it, a sampled acquisition function has a kink at the best point.
+SAMPLED_FLOOR = 1e-9
 
 
 def from_lattice(
@@ -36,13 +38,13 @@ def from_lattice(
     return torch.stack([line, line - TOLERATED * rounding, line + TOLERATED * rounding])
 
 
-def levelled(covariance: Tensor, prior: float) -> Tensor:
-    """`covariance`, `(..., m, m)`, with its variances smoothly kept above `FLOOR` times `prior`.
+def levelled(covariance: Tensor, floor: float) -> Tensor:
+    """`covariance`, `(..., m, m)`, with its variances smoothly kept above `floor`.
 
     Below that they are rough with rounding error, on which the line search of an optimiser fails.
     """
     own = covariance.diagonal(dim1=-2, dim2=-1)
-    variances = (own.square() + (FLOOR * prior) ** 2).sqrt()
+    variances = (own.square() + floor**2).sqrt()
     if own.shape[-1] == 1:
         return variances[..., None]
     kept = own / variances

@@ -133,10 +133,7 @@ class DerivativeModel(ModelState, GPyTorchModel, FantasizeMixin):  # type: ignor
             Arrays of shape `(n,)`, or `(n, k)` with k `operators`.
         """
         listed = None if operators is None else as_operators(operators)
-        if not (self.record.searched_points or self._has_warned) and self._is_untrained():
-            self._has_warned = True
-            message = "This model was never fitted, so its predictions are poor. Call fit(model)."
-            warnings.warn(message, stacklevel=2)
+        self.warn_if_untrained()
         is_plain = not (return_std or "input_transform" in self.full._modules)
         if is_plain and (quick := self._at_one_point(X, listed)) is not None:
             return quick
@@ -265,6 +262,13 @@ class DerivativeModel(ModelState, GPyTorchModel, FantasizeMixin):  # type: ignor
             details["distrusted"] = " ".join(sentences)
         details |= self.method.described()
         return summary(type(self).__name__, self.data, self.prior, self.columns, details)
+
+    def warn_if_untrained(self) -> None:
+        """Once, for the caller of `predict`."""
+        if not (self.record.searched_points or self._has_warned) and self._is_untrained():
+            self._has_warned = True
+            message = "This model was never fitted, so its predictions are poor. Call fit(model)."
+            warnings.warn(message, stacklevel=3)
 
     def described(self) -> str:
         """The structure that `fit` found, in plain words."""

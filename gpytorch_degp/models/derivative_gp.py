@@ -112,11 +112,11 @@ class DerivativeGP(DerivativeModel):
     ) -> None:
         super().__init__()
         normalize = bool(normalize) if isinstance(normalize, np.bool_) else normalize
-        _check_choice("noise", noise, ["auto", "exact"])
-        _check_choice("warp", warp, ["auto", None, "asinh", "kumaraswamy"])
-        _check_choice("output_warp", output_warp, ["auto", None, "log"])
-        _check_choice("normalize", normalize, [True, "outputs", False])
-        _check_choice("solver", solver, list(SOLVERS))
+        check_choice("noise", noise, ["auto", "exact"])
+        check_choice("warp", warp, ["auto", None, "asinh", "kumaraswamy"])
+        check_choice("output_warp", output_warp, ["auto", None, "log"])
+        check_choice("normalize", normalize, [True, "outputs", False])
+        check_choice("solver", solver, list(SOLVERS))
         self.method = method_named(solver, neighbours=neighbours, distributed=distributed)
         check_distributed(distributed)
         given = {"train_Y": train_Y, "train_Yvar": train_Yvar}
@@ -209,11 +209,15 @@ class DerivativeGP(DerivativeModel):
         model.measurements = known.extended(tables := copied(tables, device))
         if self.scaling.logarithmic:
             check_positive(model.data)
-        noise, data = model.likelihood, model.preparation(model.data).data
+        return model, None if model.admit_repeats(tables) else copied(trusted, device)
+
+    def admit_repeats(self, new: list[Table]) -> bool:
+        """Switch noise on where the data's `new` tables disagree with a repeat. Says if they do."""
+        noise, data = self.likelihood, self.preparation(self.data).data
         noisier = noise.admit(repeat_scatter(data, self.scaling.span, noise.size))
-        if noise.learned:
-            noisier |= noise.admit(near_repeat_scatter(model.prior, data, tables))
-        return model, None if noisier else copied(trusted, device)
+        return (
+            noise.learned and noise.admit(near_repeat_scatter(self.prior, data, new))
+        ) or noisier
 
     def _check_tables(self, tables: Iterable[Table]) -> None:
         """Refuse derivatives that the kernel lacks, among the data and `tables`."""
@@ -312,6 +316,6 @@ class DerivativeGP(DerivativeModel):
         return self
 
 
-def _check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}.")

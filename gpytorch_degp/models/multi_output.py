@@ -1,6 +1,7 @@
 """One model for several outputs of the same inputs."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, wraps
@@ -28,6 +29,7 @@ from .derivative_gp import DerivativeGP
 from .posterior import JointNormal, Posterior, transformed
 
 T = TypeVar("T")
+MANY_OUTPUTS = 50
 
 
 class MultiOutputGP(ModelListGP):
@@ -68,6 +70,9 @@ class MultiOutputGP(ModelListGP):
     ) -> None:
         if len(shape := np.shape(values_of(train_Y, "train_Y"))) != 2 or not shape[1]:
             raise ValueError(f"train_Y has shape {tuple(shape)}; expected (n, m).")
+        if shape[1] > MANY_OUTPUTS:
+            message = f"MultiOutputGP fits each of these {shape[1]} outputs on its own, which is "
+            warnings.warn(message + "slow. FieldGP fits them all at once.", stacklevel=2)
         outputs = labels_of(train_Y).columns
         given = {"train_Y": train_Y, "train_Yvar": train_Yvar, "derivatives": derivatives}
         given |= {"grad": grad, "grad_var": grad_var, "hess": hess}
@@ -217,11 +222,14 @@ class _Independent(GPyTorchPosterior):
         return JointNormal(self.mean, BlockDiagLinearOperator(stacked), interleaved=False)
 
 
-def check_model(model: object) -> None:
-    if not isinstance(model, DerivativeModel | MultiOutputGP):
+def check_model(model: object, *others: type) -> None:
+    """Refuse all but the exact models of single outputs, their lists, and any `others`."""
+    if not isinstance(model, (DerivativeModel, MultiOutputGP, *others)):
+        names = ["DerivativeGP", "MultiSubmodel", "MultiOutputGP", *(o.__name__ for o in others)]
+        hint = " Use combine for one sum of its outputs." if hasattr(model, "combine") else ""
         raise ValueError(
-            f"model is a {type(model).__name__}; expected DerivativeGP, MultiSubmodel or "
-            "MultiOutputGP."
+            f"model is a {type(model).__name__}; expected {', '.join(names[:-1])} or "
+            f"{names[-1]}.{hint}"
         )
 
 

@@ -15,12 +15,11 @@ from torch import Tensor
 from ..arguments.arrays import is_transformed
 from ..inference.gaussian import Gaussian
 from ..operators.rows import Rows
-from ..solvers.cholesky import factorise
+from ..solvers.cholesky import JITTER, factorise
 from ..solvers.memory import require_memory
 
 T = TypeVar("T")
 COPIES = 5  # of a joint covariance, while it is put together and factorised
-JITTER = 1e-15  # relative to the prior variance, and so to the covariance's rounding error
 
 
 class Normal(MultivariateNormal):

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.optimize import Bounds
 
 from ..arguments.arrays import ArrayLike
-from .arguments import as_array
+from ..runs.evaluations import as_array
 from .history import EPSILON, History
 
 FIRST_STEP = 0.25  # of an input's width

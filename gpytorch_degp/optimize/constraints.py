@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.optimize import LinearConstraint, NonlinearConstraint
 from scipy.sparse import issparse
 
-from .arguments import as_array
+from ..runs.evaluations import as_array
 from .box import NO_LIMIT
 
 

@@ -11,14 +11,14 @@ from scipy.optimize import OptimizeWarning
 
 from ..arguments.arrays import ArrayLike
 from ..fitting.progress import progress_bar
-from .arguments import as_array
+from ..runs.asking import driven
+from ..runs.evaluations import as_array, value_and_gradient
 from .constraints import constraints_of, evaluated
 from .keeping import Keeper
 from .optimizer import Optimizer
 from .result import Result
 
 BUDGET_NAMES = "max_evaluations", "maxfun", "maxiter"
-STOPPED = {"success": False, "status": 99, "message": "The search was stopped."}
 
 
 def minimize(
@@ -83,21 +83,16 @@ def minimize(
     )
     budget = optimizer._budget = _budget(optimizer, max_evaluations, options)
     loop = _Loop(optimizer, lambda x: _value_and_gradient(fun, jac, x, args), constraints)
-    with progress_bar(progress, "minimize", " evaluations", budget) as bar:
-        try:
-            while len(optimizer.history) < budget and loop.advance():
-                if (best := optimizer.history.best) is not None:
-                    bar.set_postfix(best=optimizer.history.y[best], refresh=False)
-                bar.update()
-                if callback is not None and _stops(callback, loop.result()):
-                    return loop.final(**STOPPED)
-        except KeyboardInterrupt:
-            return loop.final(**STOPPED)
-        except Exception as error:
-            error.result = loop.final(**STOPPED)  # type: ignore[attr-defined]
-            error.add_note("The evaluations so far are in this exception's attribute `result`.")
-            raise
-    return loop.final()
+
+    def advance() -> dict[str, float] | None:
+        if len(optimizer.history) >= budget or not loop.advance():
+            return None
+        if callback is not None and _stops(callback, loop.result()):
+            raise KeyboardInterrupt  # it ends the search in the same way
+        best = optimizer.history.best
+        return {} if best is None else {"best": optimizer.history.y[best]}
+
+    return driven(advance, loop.final, progress_bar(progress, "minimize", " evaluations", budget))
 
 
 class _Loop:
@@ -147,8 +142,7 @@ def _budget(optimizer: Optimizer, max_evaluations: int | None, options: dict[str
 
 
 def _value_and_gradient(fun: Callable, jac: Any, x: NDArray, args: tuple) -> tuple[float, Any]:
-    found = fun(x.copy(), *args)
-    value, slope = found if isinstance(found, tuple | list) and len(found) == 2 else (found, None)
+    value, slope = value_and_gradient(fun(x.copy(), *args))
     if (value := as_array(value, "fun's value")).size != 1:
         raise ValueError(f"fun's value has shape {value.shape}; expected one number.")
     if callable(jac) and np.isfinite(value):

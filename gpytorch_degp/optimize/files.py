@@ -1,14 +1,12 @@
 """An optimizer's state in a file, as tensors and plain data."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from ..storage.contents import Contents, check_version
-from ..storage.files import read, restored, saved_form, write
+from ..runs.files import Schema
+from ..storage.contents import Contents
 from .box import Box
 from .history import History
 from .local import Descent
@@ -35,55 +33,21 @@ PARTS: dict[type, str] = {
     Merit: "penalty norms multipliers",
     Settings: "reach power noise",
 }
-KINDS = {kind.__name__: kind for kind in PARTS}
+SCHEMA = Schema("Optimizer", FORMAT, VERSION, PARTS)
 
 
 def write_optimizer(optimizer: Any, path: str | os.PathLike) -> None:
     state = {name: getattr(optimizer, f"_{name}") for name in OPTIMIZER.split()}
-    state = _entries(state | {"history": optimizer.history})
-    model = optimizer._model and saved_form(optimizer._model)
-    write({"format": FORMAT, "version": VERSION, "state": state, "model": model}, path, _attributes)
+    SCHEMA.write(state | {"history": optimizer.history}, optimizer._model, path)
 
 
 def read_optimizer(path: str | os.PathLike) -> dict[str, Any]:
     """Its attributes."""
-    found = read(Path(path), trusted=False)
-    if not isinstance(found, dict) or found.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a file that Optimizer.save wrote.")
-    check_version(found, str(path), VERSION)
-    if found["model"]:
-        check_version(found["model"], str(path))
-    return _attributes(found)
-
-
-def _attributes(found: Contents) -> dict[str, Any]:
-    state = _built(found["state"])
-    state = _from_format_1(state) if found["version"] == 1 else state
-    model = found["model"] and restored(found["model"])
-    model = model[0] if model and found["version"] == 1 else model  # it had the constraints too
+    state, model, version = SCHEMA.read(path)
+    if version == 1:  # its model had the constraints too
+        state, model = _from_format_1(state), model and model[0]
     own = {f"_{name}": state[name] for name in OPTIMIZER.split()}
     return own | {"history": state["history"], "_model": model}
-
-
-def _entries(thing: Any) -> Any:
-    if names := PARTS.get(type(thing)):
-        entries = {name: _entries(getattr(thing, name)) for name in names.split()}
-        return entries | {"part": type(thing).__name__}
-    if isinstance(thing, dict):
-        return {key: _entries(each) for key, each in thing.items()}
-    if isinstance(thing, list | tuple):
-        return type(thing)(map(_entries, thing))
-    return thing.item() if isinstance(thing, np.generic) else thing
-
-
-def _built(thing: Any) -> Any:
-    """The inverse of `_entries`."""
-    if isinstance(thing, dict):
-        entries = {key: _built(each) for key, each in thing.items() if key != "part"}
-        return KINDS[thing["part"]](**entries) if "part" in thing else entries
-    if isinstance(thing, list | tuple):
-        return type(thing)(map(_built, thing))
-    return thing.numpy() if isinstance(thing, Tensor) else thing
 
 
 def _from_format_1(state: Contents) -> Contents:

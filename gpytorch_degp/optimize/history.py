@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from ..runs.evaluations import Evaluations
+
 # A constraint may be missed by this much in its own units, as under SLSQP. That is kept within
 # these shares of its change over the inputs' ranges: less is rounding, and more is a real miss.
 FEASIBLE, FEASIBLE_SHARES = 1e-6, (1e-12, 1e-6)
@@ -13,8 +15,8 @@ CLEAR = 4.0  # standard deviations; a difference within them may be noise
 EPSILON = np.finfo(float).eps
 
 
-@dataclass(frozen=True, eq=False)
-class History:
+@dataclass(frozen=True, eq=False, repr=False)
+class History(Evaluations):
     """n evaluations of the objective and m constraints, in the order they were made.
 
     Attributes:
@@ -29,9 +31,6 @@ class History:
         constraint_tol: By how much a constraint may be missed, if that was given.
     """
 
-    X: NDArray
-    values: NDArray
-    slopes: NDArray
     equal: NDArray
     width: NDArray
     doubted: tuple[int, ...] = ()
@@ -43,22 +42,6 @@ class History:
     def empty(width: NDArray, constraint_tol: float | None) -> "History":
         X, equal = np.empty((0, len(width))), np.empty(0, bool)
         return History(X, np.empty((0, 1)), X[:, None], equal, width, constraint_tol=constraint_tol)
-
-    def __len__(self) -> int:
-        return len(self.X)
-
-    def __repr__(self) -> str:
-        return f"History({len(self)} evaluations, {self.failed.sum()} failed)"
-
-    @property
-    def y(self) -> NDArray:
-        """The objective, `(n,)`."""
-        return self.values[:, 0]
-
-    @property
-    def grad(self) -> NDArray:
-        """Its gradient, `(n, d)`."""
-        return self.slopes[:, 0]
 
     @cached_property
     def failed(self) -> NDArray:

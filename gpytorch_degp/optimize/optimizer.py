@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from ..arguments.arrays import ArrayLike
 from ..models import DerivativeGP
-from .arguments import as_array, evaluations_of, positive
+from ..runs.asking import AskAndTell
+from ..runs.evaluations import as_array
+from .arguments import evaluations_of, positive
 from .box import FIRST_STEP, box_of
 from .exploring import FIRST_DESIGN, furthest, global_model, is_beside, most_promising, thinned
 from .files import read_optimizer, write_optimizer
@@ -21,10 +23,9 @@ from .search import Pending, Search, Tolerances
 # Of the spread of the better half of the values. With less to gain, a descent knows its depth.
 SETTLED = 1e-3
 EXPLORING_LEAD = 2.0  # over a step's gain, since further steps would follow that one
-MATCHING = 1e-3  # of the width; a pending point that was rounded for a simulator is still that one
 
 
-class Optimizer:
+class Optimizer(AskAndTell):
     """Minimises a function that runs elsewhere: `ask` for points, and `tell` their results.
 
     A descent in a trust region leads to the nearest minimum. A global search also explores, by
@@ -49,6 +50,8 @@ class Optimizer:
     Attributes:
         history: Every evaluation that was told.
     """
+
+    history: History
 
     def __init__(
         self,
@@ -85,29 +88,12 @@ class Optimizer:
         self._modelled = 0  # how many evaluations there were when the model was fitted
 
     @property
-    def pending(self) -> NDArray:
-        """The points that were asked for and not yet told, `(p, d)`."""
-        return np.array([p.point for p in self._pending]).reshape(-1, len(self._box.lower))
-
-    @property
     def converged(self) -> bool:
         """Whether a local search has ended; `result` says if that was at a minimum.
 
         A global search can always go on.
         """
         return self._has_ended and not self._explores
-
-    def ask(self, q: int = 1) -> NDArray:
-        """q points to evaluate, `(q, d)`, which are pending until they are told.
-
-        If a local search finds that it has ended, there are none, and `result` says why.
-        """
-        if not isinstance(q, int | np.integer) or q < 1:
-            raise ValueError(f"q is {q!r}; expected 1 or more.")
-        before = len(self._pending)
-        while len(self._pending) < before + q and (proposal := self._proposal()):
-            self._pending.append(proposal)
-        return self.pending[before:]
 
     def tell(
         self,
@@ -131,7 +117,7 @@ class Optimizer:
             self.history, self._equalities, X, y, grad, constraints, jacobian
         )
         for new in range(before, len(self.history)):
-            asked, search = self._answered(self.history.X[new]), self._search
+            asked, search = self._answered(self.history.X[new], self._box.width), self._search
             if search and asked and asked.centre is not None:
                 free = self._free_history, self._box.without_fixed
                 found = search.update(*free, asked.centre, new, asked.gain)
@@ -171,10 +157,6 @@ class Optimizer:
         if self._pending[-1].point == self._x0:
             self._x0 = x.tolist()
         self._pending[-1].point = x.tolist()
-
-    def _answered(self, x: NDArray) -> Pending | None:
-        gaps = (np.abs(self.pending - x) / self._box.width).max(-1)
-        return self._pending.pop(int(gaps.argmin())) if (gaps < MATCHING).any() else None
 
     def _is_new_centre(self, new: int) -> bool:
         """Moves the descent to a better point. Within its region, it keeps what it has learnt."""

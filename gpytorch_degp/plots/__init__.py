@@ -7,17 +7,18 @@ its own axes, and `ax` and `truth` hold one for each.
 """
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, Literal
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, LogNorm
 from matplotlib.ticker import LogLocator
-from numpy import geomspace
 from torch import Tensor
 
 from ..arguments.arrays import ArrayLike
 from ..data.observations import observe
-from ..models import MultiSubmodel
+from ..models import FieldGP, MultiSubmodel
 from ..models.base import DerivativeModel
 from ..models.posterior import Posterior
 from ..operators import Operator, Partial
@@ -27,7 +28,14 @@ from .outputs import per_output
 from .style import add_legend, arrays, axes_for, set_title
 from .view import Bounds, View, label_of, output_scale
 
-__all__ = ["plot_leave_one_out", "plot_slice", "plot_submodels", "plot_surface", "plot_weights"]
+__all__ = [
+    "plot_field",
+    "plot_leave_one_out",
+    "plot_slice",
+    "plot_submodels",
+    "plot_surface",
+    "plot_weights",
+]
 
 Truth = Callable[[Tensor], Tensor]
 
@@ -112,7 +120,7 @@ def plot_surface(
     norm: Any = CenteredNorm() if show == "error" else None
     levels: Any = LEVELS
     if show != "error" and output_scale(model, operator) == "log" and 0 < field.min() < field.max():
-        norm, levels = LogNorm(), geomspace(tables[2].min(), tables[2].max(), LEVELS + 1)
+        norm, levels = LogNorm(), np.geomspace(tables[2].min(), tables[2].max(), LEVELS + 1)
     filled = ax.contourf(*tables, levels, cmap=colours, norm=norm)
     words = {"mean": "mean", "std": "standard deviation", "error": "error"}[show]
     bar = ax.figure.colorbar(filled, ax.inset_axes((1.04, 0, 0.05, 1)))
@@ -123,6 +131,43 @@ def plot_surface(
     draw_design(ax, view)
     ax.set(xlim=view.limits[0], ylim=view.limits[1])
     set_title(ax, f"{words} of {label}", view.held())
+    add_legend(ax)
+    return ax
+
+
+def plot_field(
+    model: FieldGP,
+    at: ArrayLike,
+    operator: Operator = VALUE,
+    *,
+    positions: ArrayLike = None,
+    outputs: Any = slice(None),
+    truth: ArrayLike = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The field that is predicted at one point, as a curve with its 95% band.
+
+    Args:
+        at: The point, `(d,)`.
+        operator: What to draw of the field, such as its slope along an input.
+        positions: Where each output lies, `(m,)`. By default, the outputs' labels if those are
+            numbers, and otherwise their order.
+        outputs: The numbers of those to draw, or a slice or a mask, such as for one line of a mesh.
+        truth: The true field, `(m,)`, to draw beside it.
+    """
+    mean, std = model.predict(at, operator, return_std=True)
+    if len(mean) != 1:
+        raise ValueError(f"at has {len(mean)} points; expected one, of shape (d,).")
+    are_numbers = model.outputs and all(isinstance(label, Real) for label in model.outputs)
+    default = model.outputs if are_numbers else range(model.num_outputs)
+    ax, x = axes_for(ax), np.asarray(default if positions is None else positions)[outputs]
+    order, mean, reach = x.argsort(), mean[0, outputs, 0], Z_95 * std[0, outputs, 0]
+    ax.plot(x[order], mean[order], label="mean, 95% band")
+    ax.fill_between(x[order], (mean - reach)[order], (mean + reach)[order], alpha=0.25)
+    if truth is not None:
+        ax.plot(x[order], np.ravel(truth)[outputs][order], "k--", linewidth=1, label="truth")
+    xlabel = "position" if are_numbers or positions is not None else "output"
+    ax.set(xlabel=xlabel, ylabel=label_of(operator, model.guide))
     add_legend(ax)
     return ax
 

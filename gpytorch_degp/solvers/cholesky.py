@@ -9,6 +9,7 @@ from torch.linalg import solve_triangular
 from .blocked import inverse
 
 NUGGET = 1e-13  # relative to the diagonal; a larger one costs accuracy on exact data
+JITTER = 1e-15  # the same for a posterior's covariance, to which it is about the rounding error
 MAX_NUGGET = 1e-3
 INDEFINITE = "The covariance is not positive definite: check the kernel and its hyperparameters."
 

@@ -10,11 +10,12 @@ from torch.nn import Parameter
 
 from ..arguments.labels import Names
 from ..data.columns import Roles
+from ..data.fields import Fields
 from ..data.measurements import Measurements
 from ..data.tables import Table
 from ..inference.methods import method_named
 from ..migrations import RENAMED
-from ..models import DerivativeGP, MultiSubmodel
+from ..models import DerivativeGP, FieldGP, MultiSubmodel
 from ..operators import SUMS, Directional, Operator, Partial, Sum, Term
 from .priors import priors_of, register
 from .recipes import recipe_of
@@ -93,6 +94,19 @@ def contents_of(model: DerivativeGP, own: list[Any]) -> Contents:
         "frozen": [name for name, p in model.named_parameters() if not p.requires_grad],
         "training": model.training,
     }
+
+
+def field_contents(model: FieldGP) -> Contents:
+    """What it has beside its guide, whose tables give the points and the operators."""
+    tensors = {name: getattr(model.fields, name).cpu() for name in ("seen", "matrix", "centre")}
+    return tensors | {"probe": model.probe.cpu(), "outputs": plain_labels(model.outputs)}
+
+
+def field_from(contents: Contents, guide: DerivativeGP) -> FieldGP:
+    """The inverse of `field_contents`."""
+    tensors = (contents[name] for name in ("seen", "matrix", "centre"))
+    fields = Fields(guide.measurements.tables, *tensors)
+    return FieldGP.of(fields, guide, contents["probe"], contents["outputs"])
 
 
 def check_version(contents: Contents, source: str, newest: int = VERSION) -> None:

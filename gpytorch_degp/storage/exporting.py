@@ -11,7 +11,8 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
-from ..inference.process import Process
+from ..inference.field import FieldProcess
+from ..models import FieldGP
 from ..models.base import DerivativeModel
 from ..models.multi_output import MultiOutputGP, check_model, outputs_of
 from ..operators.rows import Rows
@@ -37,23 +38,27 @@ class Exported(Module):
 
 
 @torch.inference_mode(False)
-def export(model: DerivativeModel | MultiOutputGP, return_std: bool = False) -> Exported:
+def export(model: DerivativeModel | MultiOutputGP | FieldGP, return_std: bool = False) -> Exported:
     """A frozen, differentiable module for the model's mean, for `torch.export` and `torch.onnx`.
 
     It takes any number of points, with their columns in the model's order and codes for categories.
     An unknown code gives NaN. Its memory grows with the number of points times that of the data's.
 
     Args:
-        model: A `DerivativeGP`, `MultiSubmodel` or `MultiOutputGP`.
+        model: A `DerivativeGP`, `MultiSubmodel`, `MultiOutputGP` or `FieldGP`.
         return_std: Whether the module gives the mean and the standard deviation, as a pair. Then,
             or with `Bounded`, it holds two N × N matrices for N rows, whatever the solver.
     """
-    check_model(model)
+    check_model(model, FieldGP)
     if model.batch_shape:
         raise ValueError("A model with batches of new data cannot be exported.")
-    models = outputs_of(model)
+    models = [model.guide] if isinstance(model, FieldGP) else outputs_of(model)
     with torch.no_grad():
-        processes = [each.process(updates=False).traceable() for each in models]
+        processes = (
+            [model.process()]
+            if isinstance(model, FieldGP)
+            else [each.process(updates=False).traceable() for each in models]
+        )
 
     def predicted(X: Tensor) -> Tensor | tuple[Tensor, ...]:
         results = [_moments(process, X, return_std) for process in processes]
@@ -71,9 +76,16 @@ def export(model: DerivativeModel | MultiOutputGP, return_std: bool = False) -> 
         return Exported(_without_repeats(_Portable(traced).transform()), example.shape[1])
 
 
-def _moments(process: Process, X: Tensor, return_std: bool) -> list[Tensor]:
-    found = [process.mean(Rows(X)), *([process.variance(Rows(X)).sqrt()] if return_std else [])]
+def _moments(process: Any, X: Tensor, return_std: bool) -> list[Tensor]:
+    if isinstance(process, FieldProcess):
+        fields, weights = process.fields, process.weights(Rows(X)) if return_std else None
+        mean = weights.mean if weights else process.mean_weights(Rows(X))
+        found = [fields.centre + mean @ fields.matrix]
+        found += [weights.variances(fields.matrix, process.scales).sqrt()] if weights else []
+    else:
+        found = [process.mean(Rows(X)), *([process.variance(Rows(X)).sqrt()] if return_std else [])]
     for unknown in unknown_codes(X, process.prior.discrete, process.prior.scaling).values():
+        unknown = unknown if found[0].ndim == 1 else unknown[:, None]
         found = [each.masked_fill(unknown, torch.nan) for each in found]
     return found
 

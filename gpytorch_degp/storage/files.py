@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.nn import Module
 
-from ..models import DerivativeGP, MultiOutputGP, MultiSubmodel, VariationalDerivativeGP
+from ..models import DerivativeGP, FieldGP, MultiOutputGP, MultiSubmodel, VariationalDerivativeGP
 from ..models.multi_output import check_model, outputs_of
 from .contents import (
     FORMAT,
@@ -25,6 +25,8 @@ from .contents import (
     check_version,
     contents_of,
     ensemble_from,
+    field_contents,
+    field_from,
     groups_of,
     model_from,
     plain_labels,
@@ -33,7 +35,7 @@ from .priors import priors_of
 from .recipes import built, own_parts
 from .variational import variational_contents, variational_from
 
-Model = DerivativeGP | MultiSubmodel | MultiOutputGP | VariationalDerivativeGP
+Model = DerivativeGP | FieldGP | MultiSubmodel | MultiOutputGP | VariationalDerivativeGP
 # Format 3 may hold these, where they were a kernel's arguments.
 NUMPY_NUMBERS: list[Any] = [
     np.float64().__reduce__()[0],
@@ -49,11 +51,11 @@ def save(model: Model, path: str | os.PathLike) -> None:
     not load is refused, and a failure never harms an earlier file.
     Of a kernel, mean or feature map of your own, it holds the parameters but not the code.
     """
-    if not isinstance(model, VariationalDerivativeGP):
-        check_model(model)
+    check_model(model, FieldGP, VariationalDerivativeGP)
+    parts = [model.guide] if isinstance(model, FieldGP) else outputs_of(model)
 
     def reopen(found: Contents) -> None:
-        for each, contents in zip(outputs_of(model), found.get("models", [found]), strict=True):
+        for each, contents in zip(parts, found.get("models", [found]), strict=True):
             own = {
                 k: copy.deepcopy(getattr(each, k)) for k in MODULES if own_parts(contents.get(k), k)
             }
@@ -64,6 +66,8 @@ def save(model: Model, path: str | os.PathLike) -> None:
 
 def saved_form(model: Model) -> Contents:
     """What a file holds."""
+    if isinstance(model, FieldGP):
+        return _contents(model.guide) | {"field": field_contents(model)}
     if not isinstance(model, MultiOutputGP):
         return _contents(model)
     contents = {"format": FORMAT, "version": VERSION, "outputs": plain_labels(model.outputs)}
@@ -177,6 +181,8 @@ def _model(found: Contents, feature_map: Any, **given: Any) -> Model:
         model = model_from(found, *modules)
     except (RuntimeError, AttributeError) as error:
         raise ValueError(f"The kernel or the mean is not like the saved one. {error}") from None
+    if "field" in found:
+        return field_from(found["field"], model)
     return ensemble_from(model, **found["groups"]) if found["groups"] else model
 
 

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from ..arguments.labels import Names
 
+MOST_PRINTED = 200  # entries
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Estimate:
@@ -42,9 +44,10 @@ class Estimate:
 
     def __getitem__(self, key: Any) -> "Estimate":
         labels = self.labels or []
-        if not isinstance(key, int | np.integer) and key not in labels:
+        keys = key if isinstance(key, tuple) and key not in labels else (key,)
+        if any(not isinstance(each, int | np.integer) and each not in labels for each in keys):
             raise KeyError(f"{key!r}; expected a number, or one of {labels}.")
-        i = labels.index(key) if key in labels else key
+        i = tuple(labels.index(each) if each in labels else each for each in keys)
         return Estimate(self.value[i], self.surrogate_std[i], self.sampling_std[i])
 
     def __float__(self) -> float:
@@ -56,6 +59,9 @@ class Estimate:
     def __repr__(self) -> str:
         if np.ndim(self.value) == 0:
             return _number(self.value, self.std)
+        if np.size(self.value) > MOST_PRINTED:
+            low, high = np.nanmin(self.value), np.nanmax(self.value)
+            return f"Estimate of shape {np.shape(self.value)}, from {low:.3g} to {high:.3g}"
         return table(self.labels or range(len(self.value)), {"": self})
 
 

@@ -1,23 +1,26 @@
 """Which inputs, and which combinations of them, drive the output."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.stats
 from numpy.typing import NDArray
 
 from ..arguments.labels import Names
+from ..models import FieldGP
 from ..models.base import DerivativeModel
 from ..models.multi_output import for_each_output
 from ..operators.algebra import gradient
 from .estimates import Estimate, table
-from .study import Inputs, Study, drawn_count
+from .fields import FieldStudy, field_indices
+from .inputs import Distribution, Inputs
+from .study import Study, drawn_count
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MAX_BARS, SPREAD = 20, "± 2 standard deviations"
+MAX_BARS, MAX_CURVES, SPREAD = 20, 6, "± 2 standard deviations"
 
 LISTED_DIRECTIONS = 2
 
@@ -30,17 +33,28 @@ class SobolIndices:
         first_order: The share of the output's variance that each input causes on its own, `(d,)`.
         total_order: The same with all its interactions, `(d,)`.
         output: The output's name.
+        second_order: If it was asked for, the share that each pair adds by acting together,
+            `(d, d)`. Index it by two labels.
+
+    With groups, there is an entry for each group. For a `FieldGP`, each entry is a field, `(m,)`.
     """
 
     first_order: Estimate
     total_order: Estimate
     output: str
+    second_order: Estimate | None = None
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Bars for the inputs, with the most important at the top."""
+        """Bars for the inputs, with the most important at the top; or for a field, curves."""
         from ..plots.style import add_legend, axes_for, set_title
 
         ax, total = axes_for(ax), self.total_order
+        if total.value.ndim > 1:
+            for i in np.argsort(-np.nanmean(total.value, -1))[:MAX_CURVES]:
+                ax.plot(total.value[i], label=str((total.labels or [])[i]))
+            ax.set(xlabel="output", ylabel="total Sobol index")
+            add_legend(ax)
+            return ax
         order = np.argsort(total.value, kind="stable")[-MAX_BARS:]
         places = np.arange(len(order))
         for shift, name, each in (0.2, "on its own", self.first_order), (-0.2, "in total", total):
@@ -53,7 +67,12 @@ class SobolIndices:
 
     def __repr__(self) -> str:
         columns = {"first order": self.first_order, "total order": self.total_order}
-        return table(self.first_order.labels or [], columns)
+        labels = self.first_order.labels or []
+        if self.first_order.value.ndim > 1:
+            return f"SobolIndices of {self.first_order.value.shape[1]} outputs, for {labels}"
+        if (pairs := self.second_order) is not None:
+            columns |= {f"with {label}": pairs[label] for label in labels}
+        return table(labels, columns)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -98,28 +117,103 @@ class ActiveSubspace:
         return table(vectors.labels or [], columns)
 
 
-@for_each_output
 def sobol_indices(
-    model: DerivativeModel, inputs: Inputs, *, samples: int = 2**15, seed: int = 0
-) -> SobolIndices:
+    model: Any,
+    inputs: Inputs,
+    *,
+    groups: Any = None,
+    second_order: bool = False,
+    samples: int = 2**15,
+    seed: int = 0,
+) -> Any:
     """Var[E(f | xᵢ)]/Var[f], and E[Var(f | all but xᵢ)]/Var[f], by SciPy's Saltelli estimator.
 
-    It takes d + 2 predictions for each of the `samples`. The arguments are as for `moments`.
+    For g inputs or groups, it takes g + 2 predictions for each of the `samples`. The other
+    arguments are as for `moments`.
+
+    Args:
+        groups: Lists of inputs, by name or number, to take together; or a dict of them by their
+            own names. Inputs that depend on each other must be in the same group.
+        second_order: Whether to give each pair's interaction, for g(g − 1)/2 more predictions.
+
+    Returns:
+        `SobolIndices`, or a list of them for a `MultiOutputGP`.
     """
-    study = Study(model, inputs, samples, seed)
-    swapped, designs = np.eye(len(study.labels), dtype=np.bool)[:, None], study.designs(2)
+    each = _indices if isinstance(model, FieldGP) else for_each_output(_indices)
+    return each(model, inputs, groups, second_order, samples, seed)
+
+
+def _indices(
+    model: Any, inputs: Inputs, groups: Any, second_order: bool, samples: int, seed: int
+) -> SobolIndices:
+    study = (FieldStudy if isinstance(model, FieldGP) else Study)(model, inputs, samples, seed)
+    labels, swapped = _grouped(study.inputs, groups)
+    count, designs = len(labels), study.designs(2)
+    i, j = np.triu_indices(count if second_order else 0, 1)
+    if (swapped[i] & swapped[j]).any():
+        raise ValueError("groups share an input; expected separate ones for second_order.")
+    swapped = np.vstack([swapped, swapped[i] | swapped[j]])[:, None]
 
     def blocks(A: NDArray, B: NDArray) -> NDArray:
         return np.concatenate([[A, B], np.where(swapped, B, A)])
 
-    values = np.stack([study.mean(blocks(*design)) for design in designs])
-    few = drawn_count(len(study.labels) + 2)
-    drawn = _saltelli(study.draws(blocks(*designs[0, :, :few])))
-    deviations = drawn - _saltelli(values[:1, :, :few])
-    first, total = (
-        Estimate.of(*pair, study.labels) for pair in zip(_saltelli(values), deviations, strict=True)
-    )
-    return SobolIndices(first, total, study.output)
+    def arranged(first: NDArray, total: NDArray) -> NDArray:
+        """From `(..., mixtures, m)` each to the g first-order, g total and any pairs' indices."""
+        pairs = first[..., count:, :] - first[..., i, :] - first[..., j, :]
+        return np.concatenate([first[..., :count, :], total[..., :count, :], pairs], -2)
+
+    if isinstance(study, FieldStudy):
+        parts = field_indices(study, designs, blocks, arranged)
+    else:
+        values = np.stack([study.mean(blocks(*design)) for design in designs])
+        few = drawn_count(len(swapped) + 2)
+        drawn = study.draws(blocks(*designs[0, :, :few]))
+        own, moved, base = (
+            arranged(*_saltelli(each)[..., None])[..., 0]
+            for each in (values, drawn, values[:1, :, :few])
+        )
+        found = Estimate.of(own, moved - base)
+        parts = np.stack([found.value, found.surrogate_std, found.sampling_std])
+    first, total, pairs = np.split(parts, [count, 2 * count], 1)
+    second = None
+    if second_order:
+        square = np.zeros((3, count, *first.shape[1:]))
+        square[:, i, j] = square[:, j, i] = pairs
+        second = Estimate(*square, labels=labels)  # type: ignore[misc]
+    first, total = (Estimate(*each, labels=labels) for each in (first, total))  # type: ignore[misc]
+    return SobolIndices(first, total, study.output, second)
+
+
+def _grouped(inputs: Distribution, groups: Any) -> tuple[list[Any], NDArray]:
+    """The groups' labels, and whether each has each input, `(g, d)`."""
+    names = inputs.labels
+
+    def axis(member: Any) -> int:
+        if member in names:
+            return names.index(member)
+        if isinstance(member, int | np.integer) and 0 <= member < len(names):
+            return int(member)
+        raise ValueError(f"groups has {member!r}; expected a number, or one of {names}.")
+
+    given = groups.values() if hasattr(groups, "keys") else groups
+    given = range(len(names)) if groups is None else given
+    axes = [
+        [own] if groups is None else list(map(axis, np.array(own, object, ndmin=1)))
+        for own in given
+    ]
+    if not (axes and all(axes)):
+        raise ValueError(f"groups is {groups}; expected one or more lists of inputs.")
+    masks = np.stack([np.isin(np.arange(len(names)), own) for own in axes])
+    for block in inputs.blocks:
+        if np.ptp(masks[:, block.axes].astype(int), axis=1).any():
+            raise ValueError(
+                f"The inputs {[names[i] for i in block.axes]} are dependent, so they have no Sobol "
+                "indices of their own. Put them together in one of the groups."
+            )
+    joined = [
+        names[own[0]] if len(own) == 1 else ", ".join(str(names[i]) for i in own) for own in axes
+    ]
+    return list(groups) if hasattr(groups, "keys") else joined, masks
 
 
 def _saltelli(values: NDArray) -> NDArray:

@@ -1,0 +1,1 @@
+"""What all searches share: the record of runs, `ask`, the loop around a simulator, and files."""
