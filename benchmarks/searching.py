@@ -1,4 +1,4 @@
-"""Regret of the global search, beside restarted L-BFGS-B and loops around LogEI."""
+"""Regret of the global search, beside restarted L-BFGS-B."""
 
 import argparse
 import time
@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from gpytorch_degp.optimize import Optimizer, minimize
 
 from .functions import FUNCTIONS, Function
-from .optimisation import log_ei, loop, values_only, with_gradients
 
 BUDGETS = {
     "Branin": 20,
@@ -66,8 +65,6 @@ def restarted_lbfgsb(function: Function, budget: int, seed: int) -> NDArray:
 METHODS: dict[str, Method] = {
     "Optimizer": ours,
     "L-BFGS-B": restarted_lbfgsb,
-    "SingleTaskGP": lambda *problem: -loop(*problem, values_only, log_ei)[1].numpy(),
-    "DerivativeGP": lambda *problem: -loop(*problem, with_gradients, log_ei)[1].numpy(),
 }
 
 
@@ -94,9 +91,8 @@ def constrained_step() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("functions", nargs="*", default=list(BUDGETS))
-    parser.add_argument("--methods", nargs="+", default=list(METHODS)[:3])
+    parser.add_argument("--methods", nargs="+", default=list(METHODS))
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--loop-seeds", type=int, default=3, help="for the slow LogEI loops")
     parser.add_argument("--plot", type=Path, default=Path("regret.png"))
     arguments = parser.parse_args()
     torch.set_num_threads(1)
@@ -109,7 +105,7 @@ def main() -> None:
         function, budget, finals = FUNCTIONS[name], BUDGETS[name], []
         for method in arguments.methods:
             start, run = time.process_time(), METHODS[method]
-            seeds = arguments.loop_seeds if method.endswith("GP") else arguments.seeds
+            seeds = arguments.seeds
             values = np.array([run(function, budget, seed) for seed in range(seeds)])
             seconds = (time.process_time() - start) / seeds / (budget - function.dim - 2)
             regrets = (np.minimum.accumulate(values, 1) - function.minimum).clip(FLOOR)

@@ -44,7 +44,7 @@ class Costs:
             raise ValueError(f"costs is {given!r}; expected a dict with some of {sorted(names)}.")
         prices = {"value": 1, "gradient": np.inf, "direction": np.inf} | dict(given)
         if not (
-            all(isinstance(x, Real) and x >= 0 for x in prices.values())
+            all(isinstance(x, Real) and float(x) >= 0 for x in prices.values())
             and 0 < prices["value"] < np.inf
         ):
             raise ValueError(

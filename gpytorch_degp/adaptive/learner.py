@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from numbers import Real
+from statistics import fmean
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -117,8 +118,9 @@ class Learner(AskAndTell):
 
         Args:
             X: `(n, d)`, or one point, `(d,)`; then the others have no n either.
-            y: `(n,)`, or `(n, m)` for m outputs. NaN is whatever a run did not give.
-            grad: `(n, d)`, or `(n, m, d)`.
+            y: `(n,)`, or `(n, m)` for m outputs. NaN marks a failed run. For more slopes at an
+                earlier point, it may be `None`.
+            grad: `(n, d)`, or `(n, m, d)`, with NaN for any that are missing.
         """
         old, points = self.history, self._points(X)
         (n, d), m = points.shape, old.values.shape[1]
@@ -126,14 +128,17 @@ class Learner(AskAndTell):
             m = max(as_array(y, "y").size // max(n, 1), 1)
             old = Evaluations(old.X, *(np.full((len(old), m, *k), np.nan) for k in ((), (d,))))
         values, slopes = shaped(y, "y", (n, m), True), shaped(grad, "grad", (n, m, d), True)
-        slopes[np.isinf(values)] = np.nan
+        is_new = ~(points[:, None] == old.X).all(-1).any(-1)
+        slopes[~np.isfinite(values) & is_new[:, None]] = (
+            np.nan
+        )  # those of a failed run mean nothing
         new = points, *(np.where(np.isfinite(each), each, np.nan) for each in (values, slopes))
         self.history = Evaluations(
             *map(np.vstack, zip((old.X, old.values, old.slopes), new, strict=True))
         )
         for x in points:
             self._answered(x, self._width)
-        is_new = ~(points[:, None] == old.X).all(-1).any(-1) & ~np.isnan(new[1]).all(-1)
+        is_new &= ~np.isnan(new[1]).all(-1)
         if self._model is not None and is_new.any():
             mean, std = (
                 a.reshape(-1, m) for a in self._model.predict(points[is_new], return_std=True)
@@ -201,7 +206,7 @@ class Learner(AskAndTell):
             return np.inf
         if shortfall.untried:
             return np.inf
-        return shortfall.error * max(1.0, np.mean(self._surprises[-CHECKS:])) ** 0.5
+        return shortfall.error * max(1.0, fmean(self._surprises[-CHECKS:])) ** 0.5
 
     def _assessed(self, thorough: bool = False) -> Shortfall | None:
         """Of a model of all the runs; `None` if they are too few."""
@@ -266,4 +271,4 @@ def _count(limits: Any) -> int:
     """How many outputs they are for, at the least."""
     if isinstance(limits, Mapping):
         return 1 + max((key for key in limits if isinstance(key, int)), default=0)
-    return len(limits) if np.iterable(limits) else 1
+    return int(np.size(limits))

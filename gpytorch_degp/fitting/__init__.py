@@ -108,9 +108,10 @@ def fit(
                 f"require has {own.pop()!r}, which the outputs of a field cannot share."
             )
         considered -= OF_ONE_FUNCTION
+        field: FieldGP = model.eval()
         if check_sign and start_from is None:
-            check_jacobians(model.guide)
-        return fitted(model.eval().guide, start_from and start_from.guide, given=model.pooled())
+            check_jacobians(field.guide)
+        return fitted(field.guide, start_from and start_from.guide, given=field.pooled())
     if not isinstance(model, MultiOutputGP):
         return fitted(model, start_from and outputs_of(start_from)[0])
     reports = []

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ..data.dataset import Dataset
-from ..data.fields import Fields
 from ..data.spacing import folds_of
 from ..operators.rows import Rows
 from ..prior.prior import Prior
 from ..solvers.cholesky import JITTER, NUGGET, factorise, unwhiten, whiten
 from ..solvers.solver import Evidence, HeldOut
+from .field_data import Fields
 from .likelihood import Likelihood
 
 

@@ -85,9 +85,8 @@ class Gaussian(ABC):
     def covariances(self, rows: Rows, others: Rows) -> tuple[Tensor, Tensor]:
         """Those of a batch of `rows` among themselves, and with unbatched `others`."""
         own = self.explained(rows)
-        flat = [(left.flatten(0, -2), right.flatten(0, -2)) for left, right in own]
-        cross = self._covariance(rows.unbatched(), others, flat, self.explained(others))
-        return self._covariance(rows, rows, own, own), cross.unflatten(0, (*rows.batch_shape, -1))
+        cross = self._covariance(rows, others, own, self.explained(others))
+        return self._covariance(rows, rows, own, own), cross
 
     def quantile(self, rows: Rows, mean: Tensor, reach: Tensor, noise: Tensor) -> Tensor:
         """The quantile that a normal would have at `mean` + `reach`, with that `noise` in it."""

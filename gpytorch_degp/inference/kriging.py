@@ -155,7 +155,8 @@ class Kriging(Solved):
         """If they are a few values, to be paired with the data's points and so many `others`."""
         if not (self._written_out and rows.are_values and rows.width == 1):
             return None
-        is_few = 0 < rows.X.numel() * (len(self.data.points) + others) <= FEW_ENTRIES
+        most = FEW_ENTRIES * (4 if others else 1)  # the general way is slow for batches of pairs
+        is_few = 0 < rows.X.numel() * (len(self.data.points) + others) <= most
         return self._written_out if is_few else None
 
     def _quickly(self, quick: WrittenOut, X: Tensor) -> tuple[Tensor, Factors]:

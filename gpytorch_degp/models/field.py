@@ -15,10 +15,10 @@ from ..arguments.categories import categories_in, with_codes
 from ..arguments.labels import Names, labels_of
 from ..data.columns import Roles, as_list
 from ..data.dataset import Dataset
-from ..data.fields import Fields
 from ..data.measurements import Measurements
 from ..data.observations import Observed
 from ..inference.field import FieldProcess, Pooled
+from ..inference.field_data import Fields
 from ..inference.method import Exact
 from ..operators import Operators
 from ..operators.algebra import as_operators
@@ -152,11 +152,9 @@ class FieldGP(Model):
         if output_indices is not None:
             matrix, centre = outputs = matrix[:, output_indices], centre[output_indices]
         if isinstance(transform := posterior_transform, ScalarizedPosteriorTransform):
-            weights = transform.weights.to(matrix)[:, None]
-            outputs, transform = (
-                (matrix @ weights, centre.nan_to_num() @ weights + transform.offset),
-                None,
-            )
+            weights = transform.get_buffer("weights").to(matrix)[:, None]
+            outputs = matrix @ weights, centre.nan_to_num() @ weights + transform.offset
+            transform = None
         rows = self.guide._rows(X, operators)
         found = FieldPosterior(self.process(), rows, observation_noise, outputs)
         return found if transform is None else transform(posterior=found, X=rows.X)

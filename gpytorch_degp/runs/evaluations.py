@@ -72,7 +72,7 @@ def shaped(data: ArrayLike, name: str, shape: tuple[int, ...], optional: bool) -
     return array.reshape(shape)
 
 
-def value_and_gradient(found: object) -> tuple[ArrayLike, ArrayLike]:
+def value_and_gradient(found: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
     """Of what a simulator returned, which may lack the gradient."""
     is_pair = isinstance(found, tuple | list) and len(found) == 2
-    return tuple(found) if is_pair else (found, None)  # type: ignore[arg-type]
+    return (found[0], found[1]) if is_pair else (found, None)

@@ -10,9 +10,9 @@ from torch.nn import Parameter
 
 from ..arguments.labels import Names
 from ..data.columns import Roles
-from ..data.fields import Fields
 from ..data.measurements import Measurements
 from ..data.tables import Table
+from ..inference.field_data import Fields
 from ..inference.methods import method_named
 from ..migrations import RENAMED
 from ..models import DerivativeGP, FieldGP, MultiSubmodel

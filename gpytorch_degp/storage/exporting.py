@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves
 
 from ..inference.field import FieldProcess
 from ..models import FieldGP
-from ..models.base import DerivativeModel
 from ..models.multi_output import MultiOutputGP, check_model, outputs_of
 from ..operators.rows import Rows
 from ..prior.levels import unknown_codes
@@ -38,7 +37,7 @@ class Exported(Module):
 
 
 @torch.inference_mode(False)
-def export(model: DerivativeModel | MultiOutputGP | FieldGP, return_std: bool = False) -> Exported:
+def export(model: Any, return_std: bool = False) -> Exported:
     """A frozen, differentiable module for the model's mean, for `torch.export` and `torch.onnx`.
 
     It takes any number of points, with their columns in the model's order and codes for categories.

@@ -64,7 +64,7 @@ def save(model: Model, path: str | os.PathLike) -> None:
     write(saved_form(model), path, reopen)
 
 
-def saved_form(model: Model) -> Contents:
+def saved_form(model: Any) -> Contents:
     """What a file holds."""
     if isinstance(model, FieldGP):
         return _contents(model.guide) | {"field": field_contents(model)}

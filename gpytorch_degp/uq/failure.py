@@ -98,7 +98,8 @@ def failure_probability(
     Returns:
         A `FailureProbability`, or a list of them.
     """
-    check_model(model), check_system(system)
+    check_model(model)
+    check_system(system)
     models, names = outputs_of(model), getattr(model, "outputs", None)
     lower, upper = limits_of(above, below, len(models), names)
     if system or not isinstance(model, MultiOutputGP):

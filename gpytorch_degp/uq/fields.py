@@ -65,7 +65,7 @@ class FieldStudy(Study):
         """`(..., d)` → `(..., r)`."""
         process, points = self.process, self.model._points(X.reshape(-1, X.shape[-1]))
         members = list(zip(process.members, process.kernels, self._solved, strict=True))
-        parts = [
+        parts: list = [
             sum(
                 w * k.cross(Rows(piece), process.data.blocks) @ own.mT
                 for (w, *_), k, own in members

@@ -260,7 +260,7 @@ def _quantiles(given: Any, name: Any, categories: CategoryNames) -> list[Callabl
         given = categories[name].index(given)
     if isinstance(given, Real):
         given = given, given
-    if not isinstance(given, str) and np.iterable(given) and np.shape(given) == (2,):
+    if not isinstance(given, str) and np.shape(given) == (2,):
         lower, upper = (np.nan if each is None else float(each) for each in given)
         if not 0 <= upper - lower < np.inf:
             raise ValueError(f"The bounds of {name} are {given}; expected finite ones, in order.")

@@ -67,7 +67,7 @@ class Limits:
         kept = np.flatnonzero(self.has_limit)
         if not len(kept):
             return self
-        parts = [self.models[i] for i in kept], self.lower[kept], self.upper[kept]
+        parts = [self.models[i] for i in kept.tolist()], self.lower[kept], self.upper[kept]
         return Limits(*parts, self.parallel, self.caution)
 
     def ways(self) -> list["Limits"]:

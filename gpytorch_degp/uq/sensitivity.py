@@ -179,9 +179,9 @@ def _indices(
     if second_order:
         square = np.zeros((3, count, *first.shape[1:]))
         square[:, i, j] = square[:, j, i] = pairs
-        second = Estimate(*square, labels=labels)  # type: ignore[misc]
-    first, total = (Estimate(*each, labels=labels) for each in (first, total))  # type: ignore[misc]
-    return SobolIndices(first, total, study.output, second)
+        second = Estimate(square[0], square[1], square[2], labels)
+    alone, whole = (Estimate(a, b, c, labels) for a, b, c in (first, total))
+    return SobolIndices(alone, whole, study.output, second)
 
 
 def _grouped(inputs: Distribution, groups: Any) -> tuple[list[Any], NDArray]:

@@ -26,6 +26,7 @@ class Study:
     labels: list[Any]
     output: str
     inputs: Distribution
+    _count: int  # of points in each design
 
     def __init__(self, model: DerivativeModel, inputs: Inputs, samples: int, seed: int) -> None:
         if model.batch_shape:

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ..arguments.arrays import ArrayLike, as_tensor
 from ..arguments.labels import Labels, Names, column_order, labels_of, matched
+from ..data.columns import Roles
+from ..data.dataset import Dataset
+from ..data.observations import Observed
+from ..data.tables import Table, observed_table
 from ..operators import SUMS, Operator, Partial
 from ..operators.rows import Rows, piece_size
 from ..solvers.memory import require_memory
-from .columns import Roles
-from .dataset import Dataset
-from .observations import Observed
-from .tables import Table, observed_table
 
 CONSTANT = 1e-13  # relative; an output that varies by less only has rounding error
 MATRICES = 8  # of the rows by the rows, which a fit holds at once
