@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import log_ndtr, logsumexp
+from scipy.special import log_ndtr, logsumexp, ndtri
 
 from ..models.multi_output import outputs_of
 from ..uq.failure import FailureProbability, estimated, has_failed
@@ -43,6 +43,7 @@ class Accuracy:
     """An RMSE under `target` times the standard deviation, for every output."""
 
     target: float
+    PROBES = 0
 
     def first_spread(self, width: int) -> float:
         """That of the first runs, in the inputs' own standard deviations."""
@@ -63,6 +64,16 @@ class Failure:
     above: Any
     below: Any
     parallel: bool
+    PROBES = 4
+
+    def probe(self, number: int, estimate: float, width: int, seed: int) -> NDArray:
+        """Normals at which each input is as extreme as failure is rare, in opposite pairs.
+
+        A model that has met one way to fail is sure of it, and gives no hint of any other.
+        """
+        signs = np.random.default_rng(seed).choice([-1, 1], width)
+        signs[1::2] *= (-1) ** (number // 2)
+        return (-1) ** number * signs * max(-ndtri(estimate), 2.0)
 
     def first_spread(self, width: int) -> float:
         return max(1.0, FIRST_RADIUS / width**0.5)

@@ -28,7 +28,7 @@ from .result import Learned
 FIRST_RUNS = 4  # with values, before there is a model
 CHECKS = 3  # the latest runs, whose surprise widens the expected error
 
-ENTRIES = "inputs goal costs seed pending surprises trace modelled is_thorough"
+ENTRIES = "inputs goal costs seed pending surprises trace modelled is_thorough probes"
 PARTS: dict[type, str] = {
     Evaluations: "X values slopes",
     Distribution: "blocks columns",
@@ -86,6 +86,7 @@ class Learner(AskAndTell):
         self._surprises: list[float] = []  # each later run's squared error over its variance
         self._trace: list[list[float]] = []
         self._model: Any = None
+        self._probes: list[list[float]] = []  # points that were asked for whatever the model said
         self._modelled, self._is_thorough = 0, False  # the runs that it has, and how it was fitted
 
     @property
@@ -162,6 +163,8 @@ class Learner(AskAndTell):
             message = "Too few runs have tested the model's error bars."
         elif probability and not probability.observed:
             message = "No run has failed, so the probability is unchecked."
+        elif not self._is_probed:
+            message = "Other ways to fail have not been looked for yet."
         else:
             word = "within" if error <= goal.target else "above"
             message = f"The expected error is {error:.2g}, which is {word} the target."
@@ -193,6 +196,11 @@ class Learner(AskAndTell):
         )
         return np.where(width > 0, width, np.inf)
 
+    @property
+    def _is_probed(self) -> bool:
+        waiting = any(each.point in self._probes for each in self._pending)
+        return len(self._probes) >= self._goal.PROBES and not waiting
+
     def _points(self, X: ArrayLike) -> NDArray:
         return told_points(in_column_order(X, "X", self._inputs.columns), self._inputs.dim)
 
@@ -204,7 +212,7 @@ class Learner(AskAndTell):
         """That to expect, widened by as much as the latest runs have surprised the model."""
         if (shortfall := self._assessed(thorough)) is None or len(self._surprises) < CHECKS:
             return np.inf
-        if shortfall.untried:
+        if shortfall.untried or not self._is_probed:
             return np.inf
         return shortfall.error * max(1.0, fmean(self._surprises[-CHECKS:])) ** 0.5
 
@@ -239,6 +247,7 @@ class Learner(AskAndTell):
                 model,
                 start_from=earlier,
                 check_sign=not earlier and bool(self._model),
+                doubt_runs=isinstance(self._goal, Accuracy),
                 progress=False,
             )
         return model
@@ -252,6 +261,14 @@ class Learner(AskAndTell):
                 1 << len(taken).bit_length(), inputs.width, np.random.default_rng(self._seed)
             )
             x = inputs(self._goal.first_spread(inputs.width) * Z[len(taken)])
+            return Request(x.tolist(), offered.tolist())
+        if (
+            isinstance(goal := self._goal, Failure)
+            and shortfall.error < 1
+            and len(self._probes) < goal.PROBES
+        ):
+            x = inputs(goal.probe(len(self._probes), shortfall.estimate, inputs.width, self._seed))
+            self._probes.append(x.tolist())
             return Request(x.tolist(), offered.tolist())
         offered &= given.any(0)  # the simulator may lack some slopes, or all
         rng = np.random.default_rng([self._seed, len(taken)])

@@ -28,7 +28,7 @@ from .writing import Weighted, write
 __all__ = ["DistrustWarning", "FitReport", "fit"]
 
 OF_ONE_FUNCTION = {"subspace", "bowl"}  # terms that take their shape from its gradients
-IN_A_LOOP = 2  # members; an acquisition function pays for each one in each of its many calls
+IN_A_LOOP = 2  # members, of all the outputs; an acquisition function pays for each in every call
 
 
 def fit(
@@ -41,6 +41,7 @@ def fit(
     require: Iterable[str] = (),
     calibrate: bool | None = None,
     check_sign: bool = True,
+    doubt_runs: bool = True,
     progress: bool = True,
     seed: int = 0,
 ) -> Any:
@@ -58,16 +59,18 @@ def fit(
             `"differential_evolution"` starts that from a global search. Or name a local method of
             `scipy.optimize.minimize` that needs no Hessian.
         starts: How many local searches to run for the plain kernel; by default, one or two.
-        start_from: A model with the same kernel and mean, such as the last one of an
-            optimisation loop. There are then at most two members. They are only refitted, unless
-            the data has grown by 30% since they were chosen, the new data surprises it, or
-            `starts` is above one.
+        start_from: A model with the same kernel and mean, such as the last one of an optimisation
+            loop. There are then at most two members, or one for each of several outputs. They are
+            only refitted, unless the data has grown by 30% since they were chosen, the new data
+            surprises it, or `starts` is above one.
         consider: Which of `"additive"`, `"product"`, `"subspace"`, `"metric"`, `"rough"`, `"tail"`
             and `"bowl"` the members may add to the default kernel. By default, all.
         require: Those that every member must have.
         calibrate: Whether to widen the variances to match the leave-one-point-out errors. By
             default, if the kernel is the default one.
         check_sign: Whether to stop if the negated derivatives predict the values far better.
+        doubt_runs: Whether a run that the others do not predict may be set aside, or only heeded
+            nearby. Turn it off where such a run is what you are looking for.
         progress: Whether to show a progress bar once the fit has taken five seconds, in a
             terminal or a notebook.
         seed: For any random starts. The global random state is neither used nor changed.
@@ -83,15 +86,18 @@ def fit(
     required = _terms("require", require)
     considered = set(TERMS) if consider is None else _terms("consider", consider)
 
+    most = max(IN_A_LOOP // len(outputs_of(model)), 1)
+
     def fitted(
         model: DerivativeModel, earlier: Any, output: str = "", given: Likelihood | None = None
     ) -> FitReport:
         learn_coefficients(model)
         options = known, starts or 1, seed, progress, considered, required
         with opened(model.eval(), *options, given) as problem:
+            problem.doubts_runs = doubt_runs
             if required and not problem.chooses_kernel:
                 raise ValueError("require needs the default kernel, with nothing in it frozen.")
-            report = _fitted(model, problem, earlier, check_sign, calibrate)
+            report = _fitted(model, problem, earlier, most, check_sign, calibrate)
         if report.distrusted:
             advice = 'To keep all the data as it is, pass noise="exact".'
             warnings.warn(output + " ".join([*report.distrusted, advice]), DistrustWarning, 3)
@@ -125,11 +131,12 @@ def _fitted(
     model: DerivativeModel,
     problem: Problem,
     earlier: DerivativeModel | None,
+    most: int,
     check_sign: bool,
     calibrate: bool | None,
 ) -> FitReport:
     try:
-        members, tried, searched_points = _members(problem, earlier, check_sign)
+        members, tried, searched_points = _members(problem, earlier, most, check_sign)
     except BaseException:
         if problem.progress.best is not None:
             write(model, problem, [Weighted(problem.progress.best())], searched_points=0)
@@ -139,7 +146,7 @@ def _fitted(
     pairs = zip(members, weights(members), strict=True)
     found = [Weighted(each.fit, w, each.variance_scale if calibrate else 1.0) for each, w in pairs]
     write(model, problem, found, searched_points)
-    if problem.learns_noise:
+    if problem.learns_noise and problem.doubts_runs:
         model.record.trust = with_unseen_outliers(model)
     if model.measurements.bounds:
         model.process()  # refuses bounds that the data rules out
@@ -147,12 +154,10 @@ def _fitted(
 
 
 def _members(
-    problem: Problem, earlier: DerivativeModel | None, check_sign: bool
+    problem: Problem, earlier: DerivativeModel | None, most: int, check_sign: bool
 ) -> tuple[list[Candidate], list[Candidate], int]:
     """Those to average; all that were tried; and how many points there were when they were."""
-    starts = (
-        [adopted(problem, each) for _, each in earlier.members()[:IN_A_LOOP]] if earlier else []
-    )
+    starts = [adopted(problem, each) for _, each in earlier.members()[:most]] if earlier else []
     if earlier is not None and (members := refitted(problem, starts, earlier)):
         return members, members, earlier.record.searched_points
     tried = on_trusted_data(problem, check_sign, [start.parameters for start in starts[:1]])
@@ -160,7 +165,7 @@ def _members(
         problem.progress.best = None
         raise ValueError(WRONG_SIGN)
     return (
-        finished(problem, tried, IN_A_LOOP if earlier else None),
+        finished(problem, tried, most if earlier else None),
         tried,
         len(problem.model.data.points),
     )

@@ -61,7 +61,8 @@ def _diagnosis(problem: Problem, check_sign: bool) -> Trust:
         return Trust()
     if not (problem.learns_noise or check_sign):
         return Trust()
-    doubts_runs = problem.learns_noise and not view.likelihood.is_wide  # that needs every row
+    # The span solver needs every row.
+    doubts_runs = problem.doubts_runs and problem.learns_noise and not view.likelihood.is_wide
     trust = with_suspect_runs(problem, Trust()) if doubts_runs else Trust()
     if not (view.data.max_order and view.informative[view.data.orders == 0].any()):
         return trust

@@ -83,6 +83,7 @@ class Problem:
     considered: set[str]
     required: set[str]
     given: Likelihood
+    doubts_runs: bool = True
     hides_wave: bool = False  # whether f may wave between a grid's nodes, unseen by held-out ones
     pilots: dict[Trust, Fit] = field(default_factory=dict)
     _views: dict[Trust, TrainingData] = field(default_factory=dict)

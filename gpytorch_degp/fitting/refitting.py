@@ -62,7 +62,9 @@ def _still_serves(problem: Problem, fit: Fit, earlier: DerivativeModel) -> bool:
         problem.learns_noise and torch.isin(earlier.data.values.to(data.values), data.values).all()
     ):  # the data at fault may have been mended
         return False
-    if not _has_same_levels(problem.model, earlier):
+    if not _has_same_levels(problem.model, earlier) or (
+        structure.trust.runs and not problem.doubts_runs
+    ):
         return False
     training = problem.view(structure.trust).training(structure, cheap=False)
     new_rows = max(len(problem.model.data) - len(earlier.data), 1)

@@ -1,6 +1,6 @@
 """The chance that the output passes a limit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -9,6 +9,7 @@ from scipy.special import ndtr
 
 from ..models.base import DerivativeModel
 from ..models.multi_output import MultiOutputGP, check_model, naming_output, outputs_of
+from ..validation import leave_one_out
 from .estimates import Estimate, breakdown
 from .inputs import Inputs
 from .limits import SURE, Limits, check_system, limits_of
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 COMMON = 1000  # failures among plain samples; with fewer, they are sampled with weights
+EXTREMES = 3
 PILOTS = 2**12, 2**13, 2**14
 LAYER = 400  # samples that drawn functions must be able to move across a limit
 EXTRAPOLATED = (
@@ -32,7 +34,8 @@ class FailureProbability(Estimate):
 
     Attributes:
         observed: Whether any of the model's own values is a failure. If none is, the estimate is
-            an extrapolation, and a peak that no run has touched is missing from its uncertainty.
+            an extrapolation. Its error then includes the model's on its most extreme runs, but a
+            peak that no run has come near can still be missing.
         design_point: The likeliest inputs that fail, `(d,)`, once they are mapped to independent
             standard normals; `None` if no failure was found.
     """
@@ -114,6 +117,8 @@ def failure_probability(
 def estimated(limits: Limits, given: Inputs, samples: int, seed: int) -> FailureProbability:
     """`failure_probability` of those `limits`."""
     limits = limits.limited()
+    if not (observed := has_failed(limits)):
+        limits = replace(limits, doubt=_errors_at_extremes(limits))
     study = Study(limits.models[0], given, samples, seed)
     inputs, Z = study.inputs, study.normals()[:, 0].reshape(-1, study.inputs.width)
     sample, weights = limits.means(inputs(Z)), np.ones(len(Z))
@@ -135,7 +140,7 @@ def estimated(limits: Limits, given: Inputs, samples: int, seed: int) -> Failure
         max(found.sampling_std, least),
         above=0.0 if is_system else float(limits.upper[0]),
         below=-np.inf if is_system else float(limits.lower[0]),
-        observed=has_failed(limits),
+        observed=observed,
         design_point=design_point(limits, inputs, Z[failed]) if failed.any() else None,
         sample=limits.joined(limits.margins(sample)) if is_system else sample[:, 0],
         output="the system's margin" if is_system else study.output,
@@ -161,8 +166,24 @@ def _deviations(
             (weights * counts / DRAWN_POINTS / chances)[counts > 0],
         )
     drawn = np.stack([study.draws(X[chosen], model=each) for each in limits.models], -1)
+    drawn += limits.doubt * study.rng.normal(size=(DRAWS, 1, len(limits.models)))
     moved = limits.fails(means[chosen] + gain * (drawn - means[chosen]))
     return (moved @ weights - failed[chosen] @ weights) / gain
+
+
+def _errors_at_extremes(limits: Limits) -> NDArray:
+    """For each output, the held-out RMSE of the runs that came nearest to failing.
+
+    That is the only test of how well the model extrapolates towards a limit.
+    """
+    found = np.zeros(len(limits.models))
+    for i, model in enumerate(limits.models):
+        if model.data.valued_points > EXTREMES:
+            held_out = leave_one_out(model)
+            y, errors = (each.numpy(force=True) for each in (held_out.observed, held_out.errors))
+            nearest = np.argsort(np.minimum(limits.upper[i] - y, y - limits.lower[i]))[:EXTREMES]
+            found[i] = np.sqrt(np.mean(errors[nearest] ** 2))
+    return found
 
 
 def has_failed(limits: Limits) -> bool:

@@ -50,6 +50,7 @@ class Limits:
     Attributes:
         parallel: Whether all of them must fail, and not just any.
         caution: A factor on the standard deviations.
+        doubt: Another standard deviation for each output, of an error that is the same everywhere.
     """
 
     models: Sequence[DerivativeModel]
@@ -57,6 +58,7 @@ class Limits:
     upper: NDArray
     parallel: bool = False
     caution: float = 1.0
+    doubt: NDArray | float = 0.0
 
     @property
     def has_limit(self) -> NDArray:
@@ -74,9 +76,12 @@ class Limits:
         """The separate ways to fail, of which any one will do."""
         if self.parallel and len(self.models) > 1:
             return [self]
+        doubts = np.broadcast_to(self.doubt, self.lower.shape)
         sides = [
-            replace(self, models=[model], lower=np.array([lower]), upper=np.array([upper]))
-            for model, *own in zip(self.models, self.lower, self.upper, strict=True)
+            replace(
+                self, models=[model], lower=np.array([lower]), upper=np.array([upper]), doubt=own[2]
+            )
+            for model, *own in zip(self.models, self.lower, self.upper, doubts, strict=True)
             for lower, upper in ((own[0], np.inf), (-np.inf, own[1]))
         ]
         return [each for each in sides if np.isfinite([each.lower, each.upper]).any()]
@@ -116,7 +121,7 @@ class Limits:
             low, high = np.abs(tails.numpy(force=True) - means) / SURE
             rises = (means - self.upper > self.lower - means) == (self.margins(means) < 0)
             reach = np.where(rises, high, low)
-        return means, self.caution * reach.clip(1e-300) / self._spreads
+        return means, self.caution * np.hypot(reach, self.doubt).clip(1e-300) / self._spreads
 
     def scores(self, means: NDArray, spreads: NDArray) -> NDArray:
         """The system's margin in standard deviations. Φ of it is the chance of failure."""
