@@ -29,6 +29,7 @@ class Shortfall(NamedTuple):
         Z: Samples of the inputs, as standard normals, `(n, width)`.
         log_losses: How much of the error lies with each of them and each output, `(n, m)`.
         untried: The limits, if the model predicts failures that no run has yet shown.
+        scatter: The relative error that these few samples add to the `estimate`.
     """
 
     error: float
@@ -36,6 +37,7 @@ class Shortfall(NamedTuple):
     Z: NDArray
     log_losses: NDArray
     untried: Limits | None = None
+    scatter: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -88,10 +90,11 @@ class Failure:
         leaving = log_ndtr(scores if self.parallel else -scores) * limits.has_limit
         logs = log_ndtr(-np.abs(scores)) + leaving.sum(-1, keepdims=True) - leaving
         logs += np.log(weights / POOL)[:, None]
-        estimate = limits.fails(means) @ weights / POOL
+        estimate = (terms := limits.fails(means) * weights).mean()
+        scatter = terms.std() / POOL**0.5 / (estimate or 1)
         error = np.exp(logsumexp(logs)) / estimate if estimate else np.inf
         untried = None if has_failed(limits.limited()) or error > 1 else limits
-        return Shortfall(float(error), float(estimate), Z, logs, untried)
+        return Shortfall(float(error), float(estimate), Z, logs, untried, float(scatter))
 
     def probability(self, model: Any, inputs: Distribution, seed: int) -> FailureProbability:
         return estimated(self.limits(model), inputs, 2**17, seed)

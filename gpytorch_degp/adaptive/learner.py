@@ -229,7 +229,8 @@ class Learner(AskAndTell):
             rng = np.random.default_rng([self._seed, len(runs), 1])
             self._shortfall = self._goal.shortfall(self._model, self._inputs, rng)
             self._trace = [step for step in self._trace if step[0] < self.cost]
-            self._trace.append([self.cost, self._shortfall.error, self._shortfall.estimate])
+            error = float(np.hypot(self._shortfall.error, self._shortfall.scatter))
+            self._trace.append([self.cost, error, self._shortfall.estimate])
         return self._shortfall
 
     def _fitted(self, earlier: Any) -> Any:

@@ -23,6 +23,7 @@ from gpytorch_degp import (
     DerivativeGP,
     Directional,
     DistrustWarning,
+    FieldGP,
     GeneralMaternKernel,
     MultiOutputGP,
     Observed,
@@ -31,6 +32,7 @@ from gpytorch_degp import (
     VariationalDerivativeGP,
     check_gradients,
     export,
+    fit,
     gradient,
     hessian,
     leave_one_out,
@@ -265,3 +267,19 @@ def test_minibatches_transforms_and_coefficients():
     law = Observed(np.ones(8) * (y * Partial(0)) - k * Partial(1), X + 0.1, y)
     exact = DerivativeGP(X, y, derivatives=[law], covar_module=kernel, input_transform=Normalize(2))
     assert torch.autograd.grad(exact.loss(), k)[0] and exact.posterior(X).mean.isfinite().all()
+
+
+def test_a_field():
+    X, y, G = sample(6, 2)
+    Y, J = torch.column_stack([y, y**2, 0 * y]), torch.stack([G, 2 * y[:, None] * G, 0 * G], 1)
+    model = FieldGP(X.to(DEVICE), Y.to(DEVICE), grad=J.to(DEVICE))
+    fit(model, consider=(), check_sign=False)
+    expected = model.predict(X.numpy() / 2, return_std=True)
+    assert (
+        model.posterior(X.to(DEVICE)).rsample().isfinite().all() and leave_one_out(model).rmse < 1
+    )
+    np.testing.assert_allclose(
+        model.combine([0, 1, 0]).predict(X.numpy() / 2), expected[0][:, 1], 1e-4
+    )
+    assert uq.moments(model, [(0, 1)] * 2, samples=64).variance.value[0] > 0
+    np.testing.assert_allclose(model.cpu().predict(X / 2, return_std=True), expected, atol=1e-5)
