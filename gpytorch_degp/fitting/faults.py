@@ -41,6 +41,11 @@ def check_jacobians(guide: DerivativeModel) -> None:
     if rows := sorted({row_of(each, guide.train_X) for each in trust.outliers} - {-1}):
         message = f"The results of the runs {rows} seem to contradict each other. They are kept; "
         warnings.warn(message + "if those runs failed, set them to NaN.", DistrustWarning, 3)
+    if sources := ", ".join(map(str, [*trust.ignored, *dict(trust.rescaled)])):
+        message = f"The derivatives of {sources} seem to disagree with the fields. They are kept; "
+        warnings.warn(
+            message + "check their scale, and the order of their axes.", DistrustWarning, 3
+        )
 
 
 def on_trusted_data(

@@ -261,5 +261,7 @@ def test_too_much_data_a_wrong_run_and_many_separate_outputs():
     X, Y, J = runs(14)
     with pytest.warns(DistrustWarning, match=r"runs \[4\]"):
         fit(FieldGP(X, spoiled(Y, 4, -999), grad=J), consider=())
+    with pytest.warns(DistrustWarning, match="input 1 seem to disagree"):
+        fit(FieldGP(X, Y, grad=J * tensor([1, 10, 1])), consider=())
     with pytest.warns(UserWarning, match="FieldGP"):
         MultiOutputGP(X[:2], uniform(2, 51))

@@ -8,7 +8,7 @@ import torch
 
 from gpytorch_degp import ConvergenceWarning, DerivativeGP, Observed, Partial
 from gpytorch_degp.data.columns import Roles
-from gpytorch_degp.data.tables import _observed_table
+from gpytorch_degp.data.tables import observed_table
 from gpytorch_degp.inference import iterative as method
 from gpytorch_degp.solvers import blocked, cholesky, dense, iterative, memory
 
@@ -110,7 +110,7 @@ def test_nan_is_a_failure_even_if_the_library_does_not_say_so(monkeypatch):
 def test_data_from_lists_moves_to_the_models_device(monkeypatch):
     monkeypatch.setattr("gpytorch_degp.data.tables.as_variances", lambda data, name, values: data)
     like, layout = torch.empty(1, 2, device="meta"), Roles()
-    table = _observed_table(Observed(Partial(0), [[0, 1]], [2]), like, None, layout)
+    table = observed_table(Observed(Partial(0), [[0, 1]], [2]), like, None, layout)
     assert table.X.is_meta and table.values.is_meta
     with pytest.raises(ValueError, match="one device"):
-        _observed_table(Observed(Partial(0), torch.ones(1, 2), [2]), like, None, layout)
+        observed_table(Observed(Partial(0), torch.ones(1, 2), [2]), like, None, layout)
