@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 
+import numpy as np
 import torch
 from scipy.special import stdtrit
 from torch import Tensor
@@ -27,6 +28,7 @@ ROWS_PER_POWER = 12  # the errors of few rows are mostly chance, so then the pow
 LEAST_RATIO = math.pi
 LEAST_WEIGHT = 0.1  # of the heaviest's; a lighter member is not worth its time in each prediction
 SAMPLE_ROWS = 1400  # enough to rank the members
+MOST_ENTRIES = 2**21  # rows × inputs, of the results that are set aside and then predicted
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +83,11 @@ class Candidate:
         if trust.outliers or trust.odd or trust.ignored:
             whole = problem.view(Trust(rescaled=trust.rescaled))
             rows = (~trust.fitted(problem.data))[whole.rows].nonzero()[:, 0]
+            rows = _affordable(rows, problem.data.dim)
             data = view.standardised(whole.modelled)
             found = problem.using(self.fit, lambda p: _predicted(p, likelihood, data, rows))
-            found[0] *= view.units_of(whole.modelled)[rows]
-            result[:, whole.rows[rows]] = found
+            found[0] *= view.units_of(whole.modelled)
+            result[:, whole.rows[rows]] = found[:, rows]
         result[0] /= problem.lengths
         return result
 
@@ -178,11 +181,21 @@ def _held_out(prior: Prior, likelihood: Likelihood, folds: Tensor) -> Tensor:
     return torch.stack([errors, standard])
 
 
+def _affordable(rows: Tensor, dim: int) -> Tensor:
+    """All of `rows`, or a repeatable sample if their rays would hold too many numbers."""
+    if len(rows) <= (most := MOST_ENTRIES // dim):
+        return rows
+    return rows[np.sort(np.random.default_rng(0).choice(len(rows), most, replace=False))]
+
+
 def _predicted(prior: Prior, likelihood: Likelihood, data: Dataset, index: Tensor) -> Tensor:
-    """The same for the rows `index` of other `data`."""
-    process, rows = in_user_units(likelihood.posterior(prior)), data.rows(index[:, None])
-    errors = data.values[index] - process.in_pieces(process.mean, rows)
-    noise = process.noise(rows, stated_too=False) + data.variances[index].nan_to_num()
-    return torch.stack(
-        [errors, errors / (process.in_pieces(process.variance, rows) + noise).sqrt()]
-    )
+    """The same for the rows `index` of other `data`, `(2, N)`, with NaN at its other rows."""
+    process = in_user_units(likelihood.for_many_variances.posterior(prior))
+    result = data.values.new_full((2, len(data)), torch.nan)
+    for cells in data.cells(index):  # a point's rows share most of the work
+        rows, own = replace(data.rows(cells), present=cells >= 0), cells[cells >= 0]
+        mean, variance = process.in_pieces(process.stacked_moments, rows)
+        noise = process.noise(rows, stated_too=False) + data.variances[own].nan_to_num()
+        errors = data.values[own] - mean
+        result[:, own] = torch.stack([errors, errors / (variance + noise).sqrt()])
+    return result

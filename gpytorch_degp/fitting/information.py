@@ -159,7 +159,9 @@ class Informed(Objective):
         U, traces, given = table[:-1].mT, table[-1], residuals @ L.mT
         pull = 1 - (alphas * given).sum(0) / variance - of_noise * state.noise
         U = U + stretches * (given.sum(0) - 2 * state.noise * alpha).where(self._is_present, 0)
-        Z = whiten(U, L) + (stretches * alpha) @ L
+        Z = whiten(U, L)
+        for at in (at for module, at in self._differenced if module is self.prior.warp):
+            Z[at] += (stretches[at] * alpha) @ L
         gradient = traces + stretches @ pull.where(self._is_present, 0)
         if loss.requires_grad:
             gradient += torch.autograd.grad(loss, point, materialize_grads=True)[0]

@@ -16,7 +16,6 @@ from torch.nn import Module
 
 from ..inference.likelihood import Likelihood
 from ..prior.hyperpriors import registered_penalty
-from ..prior.terms import KernelTerm
 from ..solvers.cholesky import NUGGET
 from ..solvers.solver import Evidence
 from .coordinates import Coordinates
@@ -76,7 +75,7 @@ class Objective:
             self._held = still | self._held
         self.coordinates = Coordinates(problem, starts[0], set(self._held), list(structure.noisy))
         terms = [term for term, _ in model.terms.used(structure.form)]
-        means = model.mean_module, *(t for t in terms if type(t).mean is not KernelTerm.mean)
+        means = model.mean_module, *(t for t in terms if t.has_mean)
         of_means = {problem.name(parameter) for mean in means for parameter in mean.parameters()}
         trained_mean = of_means & self.coordinates.entries.keys()
         derived = derived_buffers(model)

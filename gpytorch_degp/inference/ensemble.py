@@ -18,10 +18,12 @@ from ..solvers.products import Linear, multiplier, symmetric
 from ..solvers.solver import Factors, System
 from ..solvers.submodels import Partition, Submodels
 from .kriging import Solved
-from .likelihood import Divided
+from .likelihood import Divided, Likelihood
 from .method import Method
 from .process import Paths, Process
 from .weights import Weights
+
+SUBMODEL_ROWS = 1400  # up to here, the exact model is the quicker
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +59,12 @@ class Grouped(Divided):
     @cached_property
     def partition(self) -> Partition:
         return Partition(self.data, self.labels, self.count, self.distributed)
+
+    @property
+    def for_many_variances(self) -> Likelihood:
+        """One submodel, whose derivatives are at random points."""
+        rows = max(len(self.data) // self.count, SUBMODEL_ROWS)
+        return self.joint.select((self.data.orders == 0) | self.data.sample(rows))
 
     def solver(self, system: System) -> Submodels:
         return Submodels(system, self.partition)

@@ -1,7 +1,7 @@
 """The posterior of the kernel's own function, straight from a solver."""
 
 from collections.abc import Callable
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from itertools import starmap
 
 import torch
@@ -88,7 +88,7 @@ class Solved(Process):
         """Of a sum of covariances with the data times `weights`, `(..., N)`; 0 if harmless."""
         if not len(self.data):
             return 0.0
-        sizes = self.kernel.variances(self.data.blocks).sqrt()
+        sizes = self.solver.prior_variances().sqrt()
         value = self.kernel.diagonal(Rows(self.data.points)).max().sqrt()
         error = torch.finfo(sizes.dtype).eps * value * (weights.abs() @ sizes).max()
         spread = self.prior.noise.size[0] / self.prior.scaling.y_std
@@ -102,7 +102,7 @@ class Kriging(Solved):
         super().__init__(prior, solver)
         self.updates_left = MAX_UPDATES if solver.keeps_factor else 0
         self.rounding = self._rounding(self.trend.solved_residual)
-        self._weighted_blocks, self._explained = self._combined_blocks(), solver.explained
+        self._weighted_blocks, self._explained = cache(self._combined_blocks), solver.explained
         self._sampled_floor = SAMPLED_FLOOR * float(prior.noise.size[0] / prior.scaling.y_std) ** 2
         is_known = is_written_out(prior, self.data)
         parts = prior, self.data, self.trend.solved_residual, self.rounding
@@ -112,7 +112,7 @@ class Kriging(Solved):
         if _is_for_botorch(rows) and (quick := self._written_out_for(rows)):
             return self._mean_from(quick, rows.X, quick.cross(rows.X))
         total = self.trend.mean(rows)
-        for block, weights in self._weighted_blocks:
+        for block, weights in self._weighted_blocks():
             total = total + self.kernel.matrix(rows, block) @ weights
         return total
 
@@ -152,19 +152,21 @@ class Kriging(Solved):
         return self.solver.keeps_factor and steps < FEW_STEPS and bool(self._written_out_for(rows))
 
     def _written_out_for(self, rows: Rows, others: int = 0) -> WrittenOut | None:
-        """If they are a few values, to be paired with the data's points and so many `others`."""
+        """If it is quicker to pair these rows with the data's points and so many `others`."""
         if not (self._written_out and rows.are_values and rows.width == 1):
             return None
         most = FEW_ENTRIES * (4 if others else 1)  # the general way is slow for batches of pairs
+        if not others:  # with most of the slopes, the data has as many rows as the tables
+            most = max(most, 2 * rows.X.shape[:-1].numel() * len(self.data))
         is_few = 0 < rows.X.numel() * (len(self.data.points) + others) <= most
         return self._written_out if is_few else None
 
     def _quickly(self, quick: WrittenOut, X: Tensor) -> tuple[Tensor, Factors]:
         """The mean, and what is `explained`."""
-        cross = quick.cross(X)
+        flat = (cross := quick.cross(X)).flatten(0, -2)
         factors = [
             (a.reshape(*X.shape[:-1], -1), b.reshape(*X.shape[:-1], -1))
-            for a, b in self._explained(cross.flatten(0, -2))
+            for a, b in self._explained(flat, lambda: flat.new_full((len(flat),), quick.variance))
         ]
         return self._mean_from(quick, X, cross), factors
 
@@ -178,7 +180,7 @@ class Kriging(Solved):
         """The covariances of the `unbatched` rows with the data, and what that explains."""
         flat = rows.unbatched()
         cross = self.kernel.cross(flat, self.data.blocks)
-        factors = self._explained(cross)
+        factors = self._explained(cross, lambda: self.kernel.diagonal(flat))
         if self.trend.size:
             gap = self.prior.basis(flat) - cross @ self.trend.solved_basis.mT
             white = whiten(gap, self.trend.factor)
@@ -197,6 +199,7 @@ class Kriging(Solved):
         return self._matheron(table, torch.cat(weights, -1).view(*shape, -1))
 
     def traceable(self) -> Process:
+        self._weighted_blocks()  # a trace must find them made
         return self._with(_written_out=None)
 
     @cached_property

@@ -43,6 +43,11 @@ class Likelihood:
         """The plain density of the same rows."""
         return self if self.is_joint else Likelihood(self.data)
 
+    @property
+    def for_many_variances(self) -> "Likelihood":
+        """One whose posterior is about as good, if this one's variances are too dear for a fit."""
+        return self
+
     def solver(self, system: System) -> Solver:
         return exact_solver(system)
 

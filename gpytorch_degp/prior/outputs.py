@@ -9,7 +9,6 @@ from torch import Tensor
 from ..data.dataset import Dataset
 from ..data.preparation import composed
 from ..kernels.warps import AsinhWarp
-from ..operators.calculus import elementwise_derivatives
 from .scaling import Scaling
 
 
@@ -29,6 +28,11 @@ class OutputWarp(AsinhWarp):
         argument = (start + strength * (latent - self.lower) / self.width).sinh()
         argument = argument * self.gain(variance)
         return self.lower + self.width * (argument - first) / (last - first)
+
+    def inverse_slope(self, latent: Tensor, variance: Tensor | float) -> Tensor:
+        strength, start, first, last = self.arc()
+        argument = (start + strength * (latent - self.lower) / self.width).cosh()
+        return argument * self.gain(variance) * strength / (last - first)
 
     def gain(self, variance: Tensor | float) -> Tensor:
         """The factor by which such noise raises the mean of the sinh."""
@@ -71,7 +75,10 @@ class OutputTransform(NamedTuple):
         """g and g′."""
         if self.is_linear:
             return [self.inverse(latent), self.scaling.y_std.expand_as(latent)]
-        return elementwise_derivatives(self.inverse, latent, 1)
+        value, slope = self.inverse(latent), self.scaling.y_std
+        if self.warp is not None:
+            slope = slope * self.warp.inverse_slope(latent, self.lift)
+        return [value, slope * value if self.scaling.logarithmic else slope]
 
     @torch.no_grad()
     def written_out(self) -> Callable[..., tuple[Any, Any]]:

@@ -142,6 +142,12 @@ class Prior:
 
     def trend(self, data: Dataset) -> tuple[Tensor, Tensor]:
         """The mean at the rows, `(N,)`, and the `Trend`'s terms, `(p, N)`."""
+        if is_constant(self.mean_module) and not any(
+            t.has_mean for t, _ in self.terms.used(self.form)
+        ):
+            # The blocks' rays would take d² numbers.
+            mean = self.mean(Rows(data.points.new_zeros(1, data.dim))) * data.value_part
+            return mean, mean.new_zeros(0, len(data))
         mean = torch.cat([self.mean(block) for block in data.blocks])
         return mean, torch.cat([self.basis(block) for block in data.blocks]).mT
 

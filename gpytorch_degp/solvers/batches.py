@@ -9,7 +9,7 @@ from ..data.dataset import Dataset
 from ..operators.rows import piece_size
 from .cholesky import NUGGET, factorise, gaussian_terms, solve_with, whiten
 from .memory import require_memory
-from .solver import HeldOut, System
+from .solver import HeldOut, System, by_folds
 from .span import Reduced, is_reducible
 
 COPIES = 8  # of a matrix, while it is put together
@@ -110,11 +110,14 @@ def cells_at(data: Dataset, points: Tensor) -> Tensor:
 
 
 def _held_out(L: Tensor, residual: Tensor, folds: Tensor) -> HeldOut:
-    """K⁻¹ is cut down to its folds' blocks, so that one inverse serves them all."""
+    """With each system's folds numbered apart from those of the others."""
     white = whiten(torch.ones_like(residual).diag_embed(), L)
-    weights = (white @ whiten(residual[:, None], L).mT)[..., 0]
-    together = (folds[:, None] == folds[..., None]) & (folds[:, None] >= 0)
-    covariance = torch.linalg.inv_ex(white @ white.mT * together + (folds < 0).diag_embed()).inverse
-    errors = (covariance @ weights[..., None])[..., 0]
-    found = errors, covariance.diagonal(dim1=-2, dim2=-1).abs(), errors * weights
-    return HeldOut(*(part.where(folds >= 0, torch.nan) for part in found))
+    weights = (white @ whiten(residual[:, None], L).mT).flatten()
+    systems = torch.arange(len(folds), device=folds.device)[:, None]
+    labels = (folds + systems * (folds.max() + 1)).where(folds >= 0, -1).flatten()
+
+    def inverse_blocks(index: Tensor) -> Tensor:
+        return (lines := white.flatten(0, 1)[index]) @ lines.mT
+
+    found = by_folds(inverse_blocks, weights, labels, folds.shape[1])
+    return HeldOut(*(part.view_as(residual) for part in found))

@@ -1,7 +1,7 @@
 """The exact solver: one Cholesky factor of the whole matrix."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import accumulate, combinations_with_replacement
 from typing import Any
@@ -63,7 +63,7 @@ class Dense(Solver):
     def solve(self, B: Tensor) -> Tensor:
         return solve_with(B, self._factor)
 
-    def explained(self, B: Tensor) -> Factors:
+    def explained(self, B: Tensor, prior: Callable[[], Tensor] | None = None) -> Factors:
         white = whiten(B, self._factor)
         return [(white, white)]
 

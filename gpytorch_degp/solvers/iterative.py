@@ -1,14 +1,19 @@
 """Preconditioned conjugate gradients, for more rows than a dense matrix can hold."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .cholesky import NUGGET, factorise, padding, whiten
+from ..operators.rows import piece_size
+from .batches import Batch, cells_at
+from .cholesky import NUGGET, padding
 from .memory import require_memory
+from .preconditioner import RANK, Preconditioner
 from .products import Linear, multiplier, symmetric
 from .solver import Evidence, Factors, Solver, System
 from .span import exact_solver
@@ -18,9 +23,9 @@ NUGGET_PER_POINT = 2e-14  # rounding error in the products grows with the points
 # finished, what is left is the rounding error of the products, which no solver avoids.
 TARGET, TOLERANCE, ROUNDING_TOLERANCE = 1e-9, 1e-6, 1e-4
 MAX_ITERATIONS = 1000
-RANK = 2000
 SUBSET_ROWS = 3200  # up to here, exact training takes no longer than a minute or two
-PIVOTS_PER_ROUND = 100
+EXCESS = 0.05  # of a variance, by which it may err on the wide side
+NEIGHBOUR_ROWS = 400  # from which the iterations for a variance may start
 
 
 class ConvergenceWarning(UserWarning):
@@ -40,12 +45,12 @@ class ConjugateGradients(Solver):
         super().__init__(system)
         data = system.data
         pairs = 3 * len(data.points) ** 2 * (data.max_order == 1)  # the tables of the products
-        require_memory(pairs + RANK * len(data), data, 'solver="vecchia"')
+        require_memory(pairs + 2 * RANK * len(data), data, 'solver="vecchia"')
         self.residual = 0.0
-        self._prior = system.covariance.variances(system.data.blocks)
+        prior = self.prior_variances()
         nugget = max(NUGGET, NUGGET_PER_POINT * len(system.data.points))
-        self._padding = padding(system.noise, self._prior, nugget)
-        self._scale = (self._prior + self._padding).rsqrt()
+        self._padding = padding(system.noise, prior, nugget)
+        self._scale = (prior + self._padding).rsqrt()
         self._product = multiplier(system)
 
     def evidence(self, B: Tensor) -> Evidence:
@@ -54,8 +59,11 @@ class ConjugateGradients(Solver):
     def solve(self, B: Tensor) -> Tensor:
         return symmetric(self._solve, B)
 
-    def explained(self, B: Tensor) -> Factors:
+    def explained(self, B: Tensor, prior: Callable[[], Tensor] | None = None) -> Factors:
         """The true error covariance of the weights that were found, so never too sure."""
+        if prior and len(B) and len(self.system.data) > SUBSET_ROWS and not B.requires_grad:
+            weights, residual = self._nearly(B, prior())
+            return [(weights, B), (residual, weights)]
         weights = self.solve(B)
         return [(weights, B), (B - symmetric(self._multiply, weights), weights)]
 
@@ -74,14 +82,19 @@ class ConjugateGradients(Solver):
     def _multiply(self, V: Tensor) -> Tensor:
         return self._product(V) + self._padding * V
 
-    def _solve(self, B: Tensor) -> Tensor:
-        def multiply(V: Tensor) -> Tensor:
-            return self._multiply(V * self._scale) * self._scale
+    def _scaled_product(self, V: Tensor) -> Tensor:
+        return self._multiply(V * self._scale) * self._scale
 
-        problem = B * self._scale, self._start(B) / self._scale
-        solution, residual, finished = _conjugate_gradients(
-            multiply, self._preconditioner, *problem
-        )
+    def _solve(self, B: Tensor) -> Tensor:
+        def is_unfinished(progress: _Progress) -> Tensor:
+            return progress.residual.norm(dim=-1) > TARGET * norm
+
+        size = (B * self._scale).abs().amax(-1, keepdim=True).clamp_min(torch.finfo(B.dtype).tiny)
+        B, start = B * self._scale / size, self._start(B) / self._scale / size
+        norm, multiply = B.norm(dim=-1).clamp_min(1), self._scaled_product
+        found = _conjugate_gradients(multiply, self._preconditioner, B, start, is_unfinished)
+        residual = max(((B - multiply(found.x)).norm(dim=-1) / norm).tolist(), default=0.0)
+        finished = not is_unfinished(found).any()
         self.residual = max(self.residual, residual)
         if not residual <= (tolerance := ROUNDING_TOLERANCE if finished else TOLERANCE):
             warnings.warn(
@@ -91,7 +104,40 @@ class ConjugateGradients(Solver):
                 ConvergenceWarning,
                 stacklevel=2,
             )
-        return solution * self._scale
+        return found.x * size * self._scale
+
+    @torch.no_grad()
+    def _nearly(self, B: Tensor, prior: Tensor) -> tuple[Tensor, Tensor]:
+        """Weights whose error variance is about `EXCESS` above the least, and their residual."""
+
+        def is_unfinished(progress: _Progress) -> Tensor:
+            variance = prior - torch.linalg.vecdot(progress.x, scaled + progress.residual)
+            return progress.energy > EXCESS * variance.maximum(NUGGET * prior)
+
+        near, spread, scaled = self._from_neighbours(B), self._start(B), B * self._scale
+        start = near.where(torch.linalg.vecdot(near - spread, B)[:, None] > 0, spread) / self._scale
+        operators = self._scaled_product, self._preconditioner
+        found = _conjugate_gradients(*operators, scaled, start, is_unfinished)
+        return found.x * self._scale, found.residual / self._scale
+
+    def _from_neighbours(self, B: Tensor) -> Tensor:
+        """For each line of covariances, the solution on the points that it has most with."""
+        data, weights = self.system.data, torch.zeros_like(B)
+        shares = B.new_zeros(len(B), len(data.points)).index_add(
+            1, data.point, (B * self._scale) ** 2
+        )
+        count = max(NEIGHBOUR_ROWS * len(data.points) // len(data), 1)
+        cells, system = (
+            cells_at(data, shares.topk(count).indices),
+            replace(self.system, noise=self._padding),
+        )
+        length = piece_size(2 * cells[0].numel() ** 2, B.device)
+        for own, b, table in zip(
+            *(each.split(length) for each in (weights, B, cells)), strict=True
+        ):
+            batch = Batch(system, table)
+            own.scatter_add_(1, batch.index, batch.solve(b.gather(1, batch.index)[:, None])[:, 0])
+        return weights
 
     def _start(self, B: Tensor) -> Tensor:
         """The exact solution on a subset. Under the prior, iterations only improve on it."""
@@ -109,68 +155,39 @@ class ConjugateGradients(Solver):
         return rows, exact_solver(part)
 
     @cached_property
-    def _preconditioner(self) -> "_LowRankInverse":
-        """From a randomly pivoted partial Cholesky factor (Chen, Epperly, Tropp, Webber 2023)."""
-        data, covariance, scale = self.system.data, self.system.covariance, self._scale
-        generator = torch.Generator(scale.device).manual_seed(0)
-        F = scale.new_zeros(min(RANK, len(data)), len(data))
-        left, floor = self._prior * scale**2, self._padding * scale**2
-        unused = torch.ones_like(left)
-        for start in range(0, len(F), PIVOTS_PER_ROUND):
-            count = min(PIVOTS_PER_ROUND, len(F) - start)
-            pivots = torch.multinomial((left + floor) * unused, count, generator=generator)
-            rows = data.rows(pivots[:, None])
-            part = torch.cat([covariance.cross(p, data.blocks) for p in rows.split(10)])
-            part = part * scale * scale[pivots, None] - F[:start, pivots].mT @ F[:start]
-            L, _ = factorise(part[:, pivots], floor[pivots], torch.ones_like(floor[pivots]), 1e-15)
-            F[start : start + count] = new = whiten(part.mT, L).mT
-            left = (left - new.square().sum(0)).clamp_min(0)
-            unused[pivots] = 0
-        return _LowRankInverse(F, floor + left.mean())
+    def _preconditioner(self) -> Preconditioner:
+        return Preconditioner(self.system, self._scale, self._padding * self._scale**2)
 
 
-class _LowRankInverse:
-    """V → V(FᵀF + diag(rest))⁻¹, by Woodbury's identity. It overwrites F."""
+class _Progress(NamedTuple):
+    """Of conjugate gradients on xK = b. Each has a line for each b."""
 
-    def __init__(self, F: Tensor, rest: Tensor) -> None:
-        self.scale = rest.rsqrt()
-        self.F = F.mul_(self.scale)
-        beside = torch.ones_like(F[:, 0]).diag()
-        for _pass in range(2):  # after one pass, rounding can leave the inverse indefinite
-            gram = F @ F.mT + beside @ beside.mT
-            L, _ = factorise(gram, torch.zeros_like(gram[0]), gram.diagonal().clone(), 1e-14)
-            for part in (*F.split(4096, -1), beside):
-                part.copy_(whiten(part.mT, L).mT)
-
-    def __call__(self, V: Tensor) -> Tensor:
-        V = V * self.scale
-        return (V - V @ self.F.mT @ self.F) * self.scale
+    x: Tensor
+    residual: Tensor  # b − xK
+    energy: Tensor  # the residual's squared norm under the preconditioner, (c,)
 
 
 def _conjugate_gradients(
-    multiply: Linear, precondition: Linear, B: Tensor, start: Tensor
-) -> tuple[Tensor, float, bool]:
-    """The solution for each row of B, the largest relative residual, and whether all finished."""
-    tiny = torch.finfo(B.dtype).tiny
-    size = B.abs().amax(-1, keepdim=True).clamp_min(tiny)
-    B = B / size
-    norm = B.norm(dim=-1).clamp_min(1)
-    x = start / size
+    multiply: Linear,
+    precondition: Linear,
+    B: Tensor,
+    x: Tensor,
+    is_unfinished: Callable[[_Progress], Tensor],
+) -> _Progress:
+    """From the start `x`, which it overwrites."""
     r = B - multiply(x)
     direction = precondition(r)
-    energy = (r * direction).sum(-1, keepdim=True)
+    progress = _Progress(x, r, energy := torch.linalg.vecdot(r, direction))
     for _ in range(MAX_ITERATIONS):
-        active = (r.norm(dim=-1) > TARGET * norm).nonzero()[:, 0]
-        if not len(active):
+        if not len(active := is_unfinished(progress).nonzero()[:, 0]):
             break
         p = direction[active]
         Kp = multiply(p)
-        step = energy[active] / (p * Kp).sum(-1, keepdim=True)
+        step = (energy[active] / torch.linalg.vecdot(p, Kp))[:, None]
         x[active] += step * p
         r[active] = rest = r[active] - step * Kp
         z = precondition(rest)
-        new_energy = (rest * z).sum(-1, keepdim=True)
-        direction[active] = z + new_energy / energy[active] * p
+        new_energy = torch.linalg.vecdot(rest, z)
+        direction[active] = z + (new_energy / energy[active])[:, None] * p
         energy[active] = new_energy
-    residual = max(((B - multiply(x)).norm(dim=-1) / norm).tolist(), default=0.0)
-    return x * size, residual, not len(active)
+    return progress

@@ -18,7 +18,7 @@ class Neighbours:
     """A search tree over `points`, `(P, d)`. It lives on the CPU, whatever their device."""
 
     def __init__(self, covariance: Covariance, points: Tensor) -> None:
-        self._coordinates = _coordinates(covariance, points)
+        self._coordinates = coordinates(covariance, points)
         pieces = points.split(piece_size(points.shape[-1], points.device))
         self._tree = KDTree(np.concatenate([self._coordinates(piece) for piece in pieces]))
 
@@ -36,7 +36,7 @@ def without(points: Tensor, unwanted: Tensor, count: int) -> Tensor:
     return points.where(~unwanted, -1).gather(-1, order)
 
 
-def _coordinates(covariance: Covariance, points: Tensor) -> Callable[[Tensor], NDArray]:
+def coordinates(covariance: Covariance, points: Tensor) -> Callable[[Tensor], NDArray]:
     """A map to coordinates in which points that are close are closely correlated."""
     if covariance.radial_form(Rows(points[:1])) is None:
         return _arc_lengths(covariance, points)

@@ -1,6 +1,7 @@
 """The interface that every solver implements. Vectors lie along the last dimension."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -74,9 +75,17 @@ class Solver(ABC):
     def solve(self, B: Tensor) -> Tensor:
         """BK⁻¹ for B `(c, N)`; differentiable in B."""
 
-    def explained(self, B: Tensor) -> Factors:
-        """BK⁻¹Bᵀ: the part of a prior covariance that the data accounts for."""
+    def explained(self, B: Tensor, prior: Callable[[], Tensor] | None = None) -> Factors:
+        """BK⁻¹Bᵀ: the part of a prior covariance that the data accounts for.
+
+        Args:
+            prior: Gives that covariance's diagonal, `(c,)`, so that iterations know when to stop.
+        """
         return [(B, self.solve(B))]
+
+    def prior_variances(self) -> Tensor:
+        """The diagonal of K without the noise, `(N,)`."""
+        return self.system.covariance.variances(self.system.data.blocks)
 
     def misfit(self, vectors: Tensor) -> float:
         """rᵀK⁻¹r, for `vectors` as in `held_out`."""
@@ -93,19 +102,11 @@ class Solver(ABC):
         factor = gram_factor(vectors[1:] @ solved[1:].mT)
         trend = whiten(solved[1:].mT, factor)  # Z loses this times its transpose
         weights = solved[0] - trend @ (vectors[0] @ trend)
-        result = HeldOut(*torch.full_like(vectors[0], torch.nan).repeat(3, 1))
-        for cells in _fold_tables(folds):
-            real, index = cells >= 0, cells.where(cells >= 0, cells[:, :1])
-            block = self._inverse_blocks(index) - trend[index] @ trend[index].mT
-            block = block * real[:, None] * real[..., None] + (~real).diag_embed()
-            covariance = torch.linalg.inv_ex(block).inverse
-            errors = (covariance @ (weights[index] * real)[..., None])[..., 0]
-            variances = covariance.diagonal(dim1=-2, dim2=-1).abs()
-            for whole, part in zip(
-                result, (errors, variances, errors * weights[index]), strict=True
-            ):
-                whole[cells[real]] = part[real]
-        return result
+
+        def inverse_blocks(index: Tensor) -> Tensor:
+            return self._inverse_blocks(index) - trend[index] @ trend[index].mT
+
+        return by_folds(inverse_blocks, weights, folds, len(folds))
 
     def _detrended(self, vectors: Tensor) -> Tensor:
         """r, less the trend that all the data gives."""
@@ -127,13 +128,29 @@ class Solver(ABC):
         return torch.stack([left @ right.mT for left, right in tables]).sum(0)
 
 
-def _fold_tables(folds: Tensor) -> list[Tensor]:
+def by_folds(
+    inverse_blocks: Callable[[Tensor], Tensor], weights: Tensor, folds: Tensor, size: int
+) -> HeldOut:
+    """`Solver.held_out`, from Zr and from blocks of Z, for which each row takes `size` numbers."""
+    result = torch.full_like(weights, torch.nan).repeat(3, 1)
+    for cells in _fold_tables(folds, size):
+        real, index = cells >= 0, cells.where(cells >= 0, cells[:, :1])
+        block = inverse_blocks(index) * real[:, None] * real[..., None] + (~real).diag_embed()
+        covariance = torch.linalg.inv_ex(block).inverse
+        errors = (covariance @ (weights[index] * real)[..., None])[..., 0]
+        variances = covariance.diagonal(dim1=-2, dim2=-1).abs()
+        result[:, cells[real]] = torch.stack([errors, variances, errors * weights[index]])[:, real]
+    return HeldOut(*result)
+
+
+def _fold_tables(folds: Tensor, size: int) -> list[Tensor]:
     """Row numbers, one fold per line and padded with −1, in pieces of folds of a similar size."""
     rows = (folds >= 0).nonzero()[:, 0]
     rows = rows[folds[rows].argsort(stable=True)]
-    doublings = folds[rows].bincount()[folds[rows]].log2().long()
+    counts = folds[rows].unique_consecutive(return_counts=True)[1]
+    doublings = counts.repeat_interleave(counts).log2().long()
     tables = [
         pad_by(folds[part], part) for part in (rows[doublings == k] for k in doublings.unique())
     ]
-    most = piece_size(len(folds), folds.device)
+    most = piece_size(size, folds.device)
     return [piece for table in tables for piece in table.split(max(1, most // table.shape[1]))]

@@ -1,6 +1,5 @@
 """The exact solver for full gradients at fewer points than there are inputs."""
 
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -106,29 +105,32 @@ class Span(Solver):
         return reduced.solve(B, L)
 
     def held_out(self, vectors: Tensor, folds: Tensor) -> HeldOut:
-        """For wide data, the values alone, each by a solver without its fold's points."""
-        system, data = self.system, self.system.data
+        """For wide data, the values alone, each without its fold's points and with a free trend."""
+        data = self.system.data
         if not is_wide(data):
-            return Dense(system).held_out(vectors, folds)
+            return Dense(self.system).held_out(vectors, folds)
+        (reduced, L), n = self._factors, len(data.points)
+        inside, outside = reduced.split(vectors)
+        within, across = _Inverse(L, inside[:, None]), _Inverse(reduced.outside, outside)
         result = HeldOut(*torch.full_like(vectors[0], torch.nan).repeat(3, 1))
-        for row in ((data.orders == 0) & (folds >= 0)).nonzero()[:, 0]:
-            rest = ~torch.isin(data.point, data.point[folds == folds[row]])
-            if rest.any():
-                result.errors[row], result.variances[row] = self._kriged(vectors, row, rest)
+        labels = folds[:: data.dim + 1]
+        for label in labels[labels >= 0].unique():
+            if (points := labels == label).all():
+                break
+            gaps, variances, gram = within.without(points.repeat_interleave(n + 1))
+            gram, gaps = gram + across.without(points)[2], gaps[:, 0, :: n + 1].mT
+            white = whiten(torch.cat([gram[:1, 1:], gaps[:, 1:]]), gram_factor(gram[1:, 1:]))
+            rows = points.nonzero()[:, 0] * (data.dim + 1)
+            result.errors[rows] = gaps[:, 0] - white[1:] @ white[0]
+            result.variances[rows] = variances[:: n + 1] + white[1:].square().sum(-1)
         return result._replace(misfits=result.errors.square() / result.variances)
 
-    def _kriged(self, vectors: Tensor, row: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The error and its variance of one value, given the rows in `mask` and a free trend."""
-        system, data = self.system, self.system.data
-        rest, point = data.select(mask), Rows(data.points[data.point[row], None])
-        solver = exact_solver(replace(system, data=rest, noise=system.noise[mask]))
-        B = torch.cat([system.covariance.cross(point, rest.blocks), vectors[:, mask]])
-        gram = B @ solver.solve(B).mT
-        gaps, factor = vectors[:, row] - gram[0, 1:], gram_factor(gram[2:, 2:])
-        white = whiten(torch.stack([gaps[1:], gram[1, 2:]]), factor)
-        prior = system.covariance.diagonal(point)[0]
-        variance = (prior - gram[0, 0]).clamp_min(NUGGET * prior) + white[0] @ white[0]
-        return gaps[0] - white[0] @ white[1], variance + system.noise[row]
+    def prior_variances(self) -> Tensor:
+        reduced = self._factors[0]
+        value, slope = reduced.inside[2][:2]
+        return torch.cat(
+            [value.expand(len(reduced.slopes), 1), slope * reduced.slopes**2], -1
+        ).flatten()
 
     @cached_property
     @torch.no_grad()
@@ -138,6 +140,26 @@ class Span(Solver):
 
     def _reduced(self) -> Reduced:
         return Reduced.of(self.system, self.system.data.points, self.system.noise)
+
+
+class _Inverse:
+    """Z = K⁻¹ = L⁻ᵀL⁻¹, for c vectors `B`, `(c, m, R)`, whose m parts are independent under K."""
+
+    def __init__(self, L: Tensor, B: Tensor) -> None:
+        self.white = whiten(torch.eye(len(L), dtype=L.dtype, device=L.device), L)
+        self.solved = solve_with(B.flatten(0, 1), L).view_as(B)
+        self.gram = self.solved.flatten(1) @ B.flatten(1).mT
+
+    def without(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The errors at those `rows` given the rest, their variances, and the rest's BK⁻¹Bᵀ."""
+        white, solved = self.white[rows], self.solved[..., rows]
+        covariance = torch.linalg.inv_ex(white @ white.mT).inverse
+        errors = solved @ covariance
+        return (
+            errors,
+            covariance.diagonal().abs(),
+            self.gram - errors.flatten(1) @ solved.flatten(1).mT,
+        )
 
 
 def has_full_gradient(data: Dataset, cells: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from gpytorch_degp import ConvergenceWarning, DerivativeGP, Observed, Partial
 from gpytorch_degp.data.columns import Roles
 from gpytorch_degp.data.tables import observed_table
 from gpytorch_degp.inference import iterative as method
-from gpytorch_degp.solvers import blocked, cholesky, dense, iterative, memory
+from gpytorch_degp.solvers import blocked, cholesky, dense, iterative, memory, preconditioner
 
 from ..helpers import quiet_fit, rmse, sample, smooth
 from ..released import Gaussian
@@ -73,7 +73,8 @@ def test_the_iterative_solver_refuses_too_many_points(monkeypatch):
 def test_the_iterative_solver_is_never_worse_than_its_subset(iterations, monkeypatch):
     for module in iterative, method:
         monkeypatch.setattr(module, "SUBSET_ROWS", 120)
-    monkeypatch.setattr(iterative, "RANK", iterations)
+    monkeypatch.setattr(preconditioner, "RANK", iterations)
+    monkeypatch.setattr(preconditioner, "NEAR_ROWS", 0)
     monkeypatch.setattr(iterative, "MAX_ITERATIONS", iterations)
     (X, y, G), test = sample(200, 3), sample(100, 3, seed=1)[:2]
     model = DerivativeGP(X, y, grad=G, solver="iterative")

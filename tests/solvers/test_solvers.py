@@ -14,7 +14,7 @@ from gpytorch_degp import (
     gradient,
     observe,
 )
-from gpytorch_degp.solvers import blocked, cholesky, dense, iterative, span
+from gpytorch_degp.solvers import blocked, cholesky, dense, iterative, preconditioner, span
 from gpytorch_degp.solvers.dense import Dense
 from gpytorch_degp.solvers.products import multiplier
 from gpytorch_degp.solvers.span import Span
@@ -149,7 +149,7 @@ def test_products(order):
 
 @pytest.mark.parametrize("order", [1, 2])
 def test_iterative_predicts_as_dense_does(order, monkeypatch):
-    monkeypatch.setattr(iterative, "RANK", 40)
+    monkeypatch.setattr(preconditioner, "RANK", 40)
     results = []
     for solver in "cholesky", "iterative":
         model = mixed(order, solver=solver, mean_module=Trend(1))
@@ -162,8 +162,36 @@ def test_iterative_predicts_as_dense_does(order, monkeypatch):
     assert model.residual < 2e-6
 
 
+@pytest.mark.parametrize("order", [1, 2])
+def test_the_preconditioner_is_the_inverse_if_every_row_is_near(order, monkeypatch):
+    monkeypatch.setattr(preconditioner, "RANK", 20)
+    monkeypatch.setattr(preconditioner, "NEAR_ROWS", 10_000)
+    model = mixed(order)
+    system = model.prior.frozen().system(model.data)
+    K = explicit(system) + (floor := system.noise + 1e-4).diag()
+    scale, V = K.diagonal().rsqrt(), normal(3, len(K))
+    inverse = preconditioner.Preconditioner(system, scale, floor * scale**2)
+    close(inverse(V @ (K * scale * scale[:, None])), V, atol=1e-6)
+
+
+def test_rough_data_takes_few_iterations_and_its_variances_err_slightly_wide(monkeypatch):
+    monkeypatch.setattr(preconditioner, "RANK", 50)
+    for name, value in ("SUBSET_ROWS", 100), ("NEIGHBOUR_ROWS", 30), ("MAX_ITERATIONS", 30):
+        monkeypatch.setattr(iterative, name, value)
+    (X, y, G), found = sample(300, 2), []
+    for solver in "cholesky", "iterative":
+        kernel = ScaleKernel(MaternKernel(2.5)).initialize(**{"base_kernel.lengthscale": 0.1})
+        model = DerivativeGP(X, y, grad=G, solver=solver, covar_module=kernel, warp=None)
+        posterior = model.posterior(uniform(20, 2, seed=1), operators=[VALUE, *gradient(2)])
+        found.append([posterior.mean, posterior.variance])
+    close(found[0][0], found[1][0], atol=1e-6)
+    ratios = found[1][1] / found[0][1]
+    assert model.residual < 1e-8 and ratios.min() > 1 - 1e-6 and 1.001 < ratios.max() < 1.1
+
+
 def test_iterative_says_when_it_has_not_converged_and_is_then_less_sure(monkeypatch):
-    monkeypatch.setattr(iterative, "RANK", 5)
+    monkeypatch.setattr(preconditioner, "RANK", 5)
+    monkeypatch.setattr(preconditioner, "NEAR_ROWS", 0)
     monkeypatch.setattr(iterative, "MAX_ITERATIONS", 3)
     model, X = mixed(solver="iterative"), uniform(5, 3, seed=2)
     with pytest.warns(ConvergenceWarning, match="residual"):

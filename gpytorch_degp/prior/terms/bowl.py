@@ -23,10 +23,10 @@ class Bowl(KernelTerm):
 
     def mean(self, rows: Rows, scaling: Scaling) -> Tensor:
         scaled, (slope, curvature) = scaling(rows.terms), self.coefficients
-        x = scaled.X[..., None, :]
+        x = scaled.X
         derivatives = [x * (slope + curvature * x / 2), slope + curvature * x, curvature]
         pairs = zip(operator_polynomials(scaled), derivatives, strict=False)
-        table = reduce(torch.add, ((c * term).sum(-1) for c, term in pairs))
+        table = reduce(torch.add, (torch.einsum("...kd,...d->...k", c, term) for c, term in pairs))
         return rows.totals(scaled.flatten(table))
 
     def described(self, rbf: Kernel, size: int, naming: Naming) -> str:

@@ -84,6 +84,10 @@ class KernelTerm(Module, ABC):
         """What it adds to the prior mean of `rows`, `(..., size)`."""
         return 0.0
 
+    @property
+    def has_mean(self) -> bool:
+        return type(self).mean is not KernelTerm.mean
+
     def penalties(self) -> list[Tensor]:
         """Minus the log of each prior on its parameters, `(*batch,)`."""
         return []
