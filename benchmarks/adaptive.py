@@ -19,6 +19,7 @@ from .functions import FUNCTIONS, Function
 from .suite import POINTS
 
 SMALL = [name for name in POINTS if FUNCTIONS[name].dim <= 8]
+TARGET = 0.05
 
 
 class Reliability(NamedTuple):
@@ -92,31 +93,37 @@ def learned(f: Function, **options: Any) -> adaptive.Learned:
     return adaptive.learn(simulator(lambda x: f(x[None])[0]), [(0, 1)] * f.dim, **options)
 
 
+def study(name: str, seed: int) -> list[float]:
+    """The errors of the chosen runs and of a Latin hypercube; and that of any first success."""
+    f, n = FUNCTIONS[name], POINTS[name]
+    learner, claimed = adaptive.Learner([(0, 1)] * f.dim, target=TARGET, seed=seed), np.nan
+    while len(learner.history) < n:
+        (x,) = learner.ask()
+        learner.tell(x, *simulator(lambda x: f(x[None])[0])(x))
+        if np.isnan(claimed) and learner.converged:
+            claimed = error_of(learner.result().model, f)
+    X, y, G = f.sample(n, seed)
+    fit(fixed := DerivativeGP(X, y, grad=G), progress=False)
+    return [error_of(learner.result().model, f), error_of(fixed, f), claimed]
+
+
 def accuracy(names: list[str], seeds: range) -> None:
-    """With as many runs as the suite's designs. The first success at each target is checked too."""
-    print("| Function | Runs | Error | Latin hypercube | Gain |")
+    """With as many runs as the suite's designs."""
+    print(
+        "| Function | Runs | Error | Latin hypercube | Gain | Successes | Within twice the target |"
+    )
     gains = []
     for name in names or SMALL:
-        f, n, errors = FUNCTIONS[name], POINTS[name], []
-        for seed in seeds:
-            X, y, G = f.sample(n, seed)
-            fit(fixed := DerivativeGP(X, y, grad=G), progress=False)
-            own = learned(f, target=0, max_evaluations=n, seed=seed).model
-            errors.append([error_of(own, f), error_of(fixed, f)])
-        ours, theirs = stats.gmean(errors)
-        gains.append(theirs / ours)
-        print(f"| {name} | {n} | {ours:.2g} | {theirs:.2g} | {gains[-1]:.2f} |", flush=True)
-    print(f"The geometric mean of the gains is {stats.gmean(gains):.2f}.")
-
-
-def stopping(names: list[str], seeds: range, target: float = 0.05) -> None:
-    print("| Function | Runs | Successes | Their errors over the target |")
-    for name in names or SMALL:
-        f = FUNCTIONS[name]
-        found = [learned(f, target=target, max_evaluations=40, seed=seed) for seed in seeds]
-        shares = [f"{error_of(each.model, f) / target:.2f}" for each in found if each.success]
-        runs = np.median([each.nfev for each in found])
-        print(f"| {name} | {runs:g} | {len(shares)} | {', '.join(shares)} |", flush=True)
+        *errors, claimed = np.transpose([study(name, seed) for seed in seeds])
+        ours, theirs = stats.gmean(errors, 1)
+        gains.append([theirs / ours, np.divide(*stats.gmean(np.maximum(errors, 1e-3), 1)[::-1])])
+        print(
+            f"| {name} | {POINTS[name]} | {ours:.2g} | {theirs:.2g} | {theirs / ours:.3g} "
+            f"| {np.sum(claimed >= 0)} | {np.sum(claimed < 2 * TARGET)} |",
+            flush=True,
+        )
+    plain, floored = stats.gmean(gains)
+    print(f"The mean gain is {plain:.2f}, or {floored:.2f} if errors under 0.001 count as 0.001.")
 
 
 def costs(names: list[str], seeds: range, gradients: int = 12) -> None:
@@ -149,7 +156,7 @@ def speed(names: list[str], seeds: range) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (failure, accuracy, stopping, costs, speed)}
+    parts = {part.__name__: part for part in (failure, accuracy, costs, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("names", nargs="*")

@@ -104,13 +104,14 @@ class Chooser:
             pairs = zip(self.processes, means, strict=True)
             self.processes = [each.condition(rows, mean, mean * torch.nan) for each, mean in pairs]
 
-    def best(self, X: NDArray, known: NDArray, failed: NDArray) -> Request:
+    def best(self, X: NDArray, known: NDArray, failed: NDArray, latin: bool) -> Request:
         """A new run, or more slopes at an earlier one.
 
         Args:
             X: The distinct points so far, `(n, d)`.
             known: What was asked for at each of them, `(n, 1 + d)`.
             failed: Whether each gave nothing, `(n,)`.
+            latin: Whether to prefer points of which each coordinate is new.
         """
         count, width = int(np.clip(ROWS // known.shape[1], *CANDIDATES)), np.ptp(X, axis=0)
         units, Z, found = np.where(width > 0, width, 1), self.Z[:count].copy(), []
@@ -119,6 +120,8 @@ class Chooser:
             rates, wanted = self._rates(
                 points := self.inputs(Z), np.tile(~self.offered, (len(Z), 1))
             )
+            if latin:
+                rates = rates * _novelty(points / units, X / units)
             if failed.any():  # the nearer a failure than any success, the likelier another
                 bad, good = (cdist(points / units, X[m] / units).min(-1) for m in (failed, ~failed))
                 rates = rates * bad**6 / (bad**6 + good**6 + 1e-300)
@@ -168,3 +171,12 @@ class Chooser:
             noise = process.noise(rows, stated_too=False) + JITTER * process.kernel.diagonal(rows)
             found.append(torch.stack([own + noise.diag_embed(), cross * weights @ cross.mT]))
         return torch.stack(found, 1).numpy(force=True)
+
+
+def _novelty(points: NDArray, X: NDArray) -> NDArray:
+    """1 if no coordinate is within half a Latin hypercube's step of one of `X`, and else less.
+
+    Runs that share a coordinate hide detail in that input, which the model then never learns of.
+    """
+    gaps = 2 * len(X) * np.abs(points[:, None] - X).min(1)
+    return np.exp(2 * np.log(gaps.clip(1e-3, 1)).mean(-1))

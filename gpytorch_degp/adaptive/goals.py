@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy.special import log_ndtr, logsumexp, ndtri
 
@@ -53,8 +54,9 @@ class Accuracy:
 
     def shortfall(self, model: Any, inputs: Distribution, rng: np.random.Generator) -> Shortfall:
         X = inputs(Z := normals(POOL, inputs.width, rng))
-        mean, std = (part.reshape(POOL, -1) for part in model.predict(X, return_std=True))
-        squares = std**2 / np.maximum(mean.var(0), 1e-12 * mean.mean(0) ** 2 + 1e-300)
+        found = zip(*(each.posterior(X).moments for each in outputs_of(model)), strict=True)
+        mean, variance = (torch.cat(parts, -1).numpy(force=True) for parts in found)
+        squares = variance / np.maximum(mean.var(0), 1e-12 * mean.mean(0) ** 2 + 1e-300)
         return Shortfall(float(np.sqrt(squares.mean(0).max())), np.nan, Z, np.log(squares))
 
 

@@ -281,7 +281,7 @@ class Learner(AskAndTell):
         known, failed = np.zeros((len(X), 1 + inputs.dim), bool), np.zeros(len(X), bool)
         np.logical_or.at(known, place, asked)
         failed[place[: len(runs)][runs.failed]] = True
-        request = chooser.best(X, known, failed)
+        request = chooser.best(X, known, failed, latin=isinstance(goal, Accuracy))
         return request if costs != Costs() else Request(request.point, [True] * len(offered))
 
 

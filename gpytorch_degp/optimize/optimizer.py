@@ -23,6 +23,7 @@ from .search import Pending, Search, Tolerances
 # Of the spread of the better half of the values. With less to gain, a descent knows its depth.
 SETTLED = 1e-3
 EXPLORING_LEAD = 2.0  # over a step's gain, since further steps would follow that one
+FADING = 0.25  # of the credit in a step's gain, with each further run that finds nothing better
 
 
 class Optimizer(AskAndTell):
@@ -152,6 +153,12 @@ class Optimizer(AskAndTell):
     def _has_ended(self) -> bool:
         return bool(self._search and self._search.outcome)
 
+    @property
+    def _credit(self) -> float:
+        """In what the descent promises. On ripples, it would go on promising much for ever."""
+        since = max(self.history.best or 0, len(self._box.free) + 2)  # the first runs are no misses
+        return FADING ** max(len(self.history) - since - 2, 0)
+
     def _move_last(self, x: NDArray) -> None:
         """For a caller that could not run the last point that it asked for, but one near it."""
         if self._pending[-1].point == self._x0:
@@ -182,7 +189,7 @@ class Optimizer(AskAndTell):
         rng, step = np.random.default_rng([self._seed, len(taken)]), self._step()
         if self._explores and self._has_turn_to_explore(self.history, step):
             point, promise = self._explored(box.scaled(self.history), box.unit(taken), rng)
-            if step is None or promise > EXPLORING_LEAD * step.gain:
+            if step is None or promise > EXPLORING_LEAD * self._credit * step.gain:
                 return Pending(box.point(point).tolist())
         if step and self._search:
             return Pending(box.filled(step.point).tolist(), self._search.descent.centre, step.gain)
