@@ -57,4 +57,4 @@ class _Iterated(Kriging):
 
     def traceable(self) -> Process:
         direct = cache(partial(exact_solver, self.solver.system))  # a mean alone never needs it
-        return self._with(_written_out=None, _explained=lambda B, _: direct().explained(B))
+        return super().traceable()._with(_explained=lambda B, _: direct().explained(B))

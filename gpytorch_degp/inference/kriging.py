@@ -1,7 +1,9 @@
 """The posterior of the kernel's own function, straight from a solver."""
 
+import math
 from collections.abc import Callable
-from functools import cache, cached_property, reduce
+from dataclasses import dataclass
+from functools import cache, cached_property, partial, reduce
 from itertools import starmap
 
 import torch
@@ -9,10 +11,11 @@ from torch import Tensor
 
 from ..data.dataset import Dataset
 from ..data.spacing import folds_of
-from ..kernels.covariance import Covariance
+from ..kernels.covariance import Covariance, Pairing
 from ..kernels.features import random_features
 from ..operators.calculus import Function, applied_flat
 from ..operators.rows import Rows, piece_size
+from ..operators.sums import Parts
 from ..prior.prior import Prior
 from ..solvers.cholesky import gram_factor, solve_with, whiten
 from ..solvers.solver import Factors, Solver
@@ -48,8 +51,14 @@ class FittedTrend:
 class Solved(Process):
     """The mean is linear in the data of `solver`. Subclasses say how."""
 
-    def __init__(self, prior: Prior, solver: Solver, unexplained: Covariance | None = None) -> None:
-        kernel = solver.system.covariance
+    def __init__(
+        self,
+        prior: Prior,
+        solver: Solver,
+        unexplained: Covariance | None = None,
+        kernel: Covariance | None = None,
+    ) -> None:
+        kernel = kernel or solver.system.covariance
         super().__init__(prior, kernel, unexplained or kernel)
         self.solver, self.data, self.trend = solver, solver.system.data, FittedTrend(prior, solver)
 
@@ -72,7 +81,7 @@ class Solved(Process):
     def _prior_paths(self, shape: torch.Size) -> tuple[Function, Tensor, Tensor]:
         """Random features; each path's amplitudes for them; and its noisy results at the data."""
         noise = self.solver.system.noise
-        features = random_features(self.kernel, self.data.points, FEATURES)
+        features = random_features(self.solver.system.covariance, self.data.points, FEATURES)
         amplitudes = noise.new_empty(shape.numel(), FEATURES).normal_()
         pieces = (piece for block in self.data.blocks for piece in block.split(512))
         data = torch.cat(
@@ -99,14 +108,15 @@ class Kriging(Solved):
     """μ = m + hᵀβ + k*ᵀK⁻¹(y − m − Hβ)."""
 
     def __init__(self, prior: Prior, solver: Solver) -> None:
-        super().__init__(prior, solver)
+        data, general = solver.system.data, solver.system.covariance
+        quick = WrittenOut(prior, data) if is_written_out(prior, data) else None
+        super().__init__(prior, solver, kernel=_Quick(general, quick) if quick else general)
+        weights, self._explained = self.trend.solved_residual, solver.explained
         self.updates_left = MAX_UPDATES if solver.keeps_factor else 0
-        self.rounding = self._rounding(self.trend.solved_residual)
-        self._weighted_blocks, self._explained = cache(self._combined_blocks), solver.explained
+        self.rounding = self._rounding(weights)
+        self._weighted_blocks = cache(partial(_combined_blocks, data, weights))
         self._sampled_floor = SAMPLED_FLOOR * float(prior.noise.size[0] / prior.scaling.y_std) ** 2
-        is_known = is_written_out(prior, self.data)
-        parts = prior, self.data, self.trend.solved_residual, self.rounding
-        self._written_out = WrittenOut(*parts) if is_known else None
+        self._written_out = quick and quick.weighted(weights, self.rounding)
 
     def mean(self, rows: Rows) -> Tensor:
         if _is_for_botorch(rows) and (quick := self._written_out_for(rows)):
@@ -200,23 +210,51 @@ class Kriging(Solved):
 
     def traceable(self) -> Process:
         self._weighted_blocks()  # a trace must find them made
-        return self._with(_written_out=None)
+        kernel = self.solver.system.covariance
+        return self._with(_written_out=None, kernel=kernel, unexplained=kernel)
 
     @cached_property
     @torch.no_grad()
     def point_mean(self) -> PointMean | None:  # type: ignore[override]
         return self._written_out.point_mean() if self._written_out else None
 
-    def _combined_blocks(self) -> list[tuple[Rows, Tensor]]:
-        """A point's first-order rows add up to one operator, which saves a factor of d."""
-        blocks = self.data.blocks
-        weights = self.trend.solved_residual.split([block.size for block in blocks])
-        return [
-            (block.combined(block.unflatten(w)[:, None]), w.new_ones(block.shape[0]))
-            if len(block.slots) == 1
-            else (block, w)
-            for block, w in zip(blocks, weights, strict=True)
-        ]
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _combined_blocks(data: Dataset, weights: Tensor) -> list[tuple[Rows, Tensor]]:
+    """A point's first-order rows add up to one operator, which saves a factor of d."""
+    parts = weights.split([block.size for block in data.blocks])
+    return [
+        (block.combined(block.unflatten(w)[:, None]), w.new_ones(block.shape[0]))
+        if len(block.slots) == 1
+        else (block, w)
+        for block, w in zip(data.blocks, parts, strict=True)
+    ]
+
+
+@dataclass
+class _Quick(Covariance):
+    """`general`, but written out for the small blocks of first order that BoTorch asks for."""
+
+    general: Covariance
+    written_out: WrittenOut
+
+    def block(self, a: Rows, b: Rows, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        if self._is_quicker(a, b, pairing):
+            return factor * self.written_out.block(a, b, pairing)
+        return self.general.block(a, b, pairing, factor)
+
+    def summed(self, a: Parts, b: Parts, pairing: Pairing, factor: Tensor | float) -> Tensor:
+        if all(self._is_quicker(left.rows, right.rows, pairing) for left in a for right in b):
+            return super().summed(a, b, pairing, factor)
+        return self.general.summed(a, b, pairing, factor)
+
+    def _is_quicker(self, a: Rows, b: Rows, pairing: Pairing) -> bool:
+        if max(len(a.slots), len(b.slots)) > 1 or not (_is_for_botorch(a) or _is_for_botorch(b)):
+            return False
+        batch = max(a.X.shape[:-2].numel(), b.X.shape[:-2].numel())
+        others = math.prod(b.shape) if pairing is Pairing.ALL else 1
+        return 0 < batch * math.prod(a.shape) * others * a.X.shape[-1] <= FEW_ENTRIES
 
 
 def _is_for_botorch(rows: Rows) -> bool:

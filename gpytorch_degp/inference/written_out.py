@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..data.dataset import Dataset
+from ..kernels.covariance import Pairing
 from ..kernels.radial import is_in_forward_mode
 from ..kernels.warps import AsinhWarp
 from ..operators.rows import Rows
@@ -63,12 +64,14 @@ class _Pairs(NamedTuple):
 
 
 class WrittenOut:
-    """For a posterior mean that has these `weights` on the rows, and that `rounding` error."""
+    """Covariances under a prior; and once it is `weighted`, a posterior's mean."""
 
     xp: Any = torch
+    weights: list[Array]
+    rounding: float
 
     @torch.no_grad()
-    def __init__(self, prior: Prior, data: Dataset, weights: Tensor, rounding: float) -> None:
+    def __init__(self, prior: Prior, data: Dataset) -> None:
         scaling, terms, form = prior.scaling, prior.terms, prior.form
         origin, one = Rows(scaling.lower[None]), scaling.span.new_ones(1)
         self.lower, self.span, self.width = scaling.lower, scaling.span, scaling.width
@@ -94,8 +97,13 @@ class WrittenOut:
         self.along = ((data.orders == 1) & (data.axes < 0)).nonzero()[:, 0]
         self.along_points = data.point[self.along]
         self.rays = data.rays[data.directions[self.along].flatten() - data.dim]
-        table = self._tabled(weights)
-        self.weights, self.rounding = [table[:, :1], table[:, 1:] * self.stretch], rounding
+
+    @torch.no_grad()
+    def weighted(self, weights: Tensor, rounding: float) -> "WrittenOut":
+        """For a posterior mean that has these `weights` on the rows, and that `rounding` error."""
+        own, table = copy.copy(self), self._tabled(weights)
+        own.weights, own.rounding = [table[:, :1], table[:, 1:] * self.stretch], rounding
+        return own
 
     def mean(self, X: Array) -> Array:
         """The prior's, `(..., d)` → `(...)`, or a number."""
@@ -111,6 +119,20 @@ class WrittenOut:
     def among(self, X: Tensor) -> Tensor:
         """Those of the values with each other, `(..., q, d)` → `(..., q, q)`."""
         return _applied(self._matrix, X)
+
+    def block(self, a: Rows, b: Rows, pairing: Pairing) -> Tensor:
+        """`Covariance.block` for rows up to first order."""
+        (w, idle, u), (w_b, idle_b, v) = self._operators(a), self._operators(b)
+        if pairing is Pairing.DIAGONAL:
+            gaps = (w - w_b)[..., None, :]
+        else:
+            gaps = w[..., :, None, None, None, :] - w_b[..., None, None, :, None, :]
+            idle, u = (part[..., None, None, :] for part in (idle, u))
+            idle_b, v = (part[..., None, None, :, :, :] for part in (idle_b, v))
+        pairs = self._pairs(gaps)
+        found = idle * (idle_b * pairs.value - (v * pairs.slope).sum(-1, keepdim=True))
+        found = found[..., 0] + ((u * self._pulled(pairs, idle_b, v)).sum(-1) if a.slots else 0)
+        return pairing.left(found) if pairing is Pairing.DIAGONAL else found
 
     def point_mean(self) -> PointMean:
         """`steady_mean` in NumPy."""
@@ -190,6 +212,12 @@ class WrittenOut:
                 -2, self.along_points, rows[..., self.along, None] * self.rays
             )
         return table
+
+    def _operators(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        """The warped points, and each operator's weights on the value and the gradient there."""
+        w, stretch = self._warped(rows.X)
+        ray = rows.slots[0].ray if rows.slots else w.new_zeros(1, 1, 1)
+        return w, rows.value_part()[..., None], ray * stretch[..., None, :]
 
     def _scaled(self, X: Array) -> Array:
         return self.start + (X - self.lower) / self.width

@@ -138,7 +138,8 @@ class Rows:
 
     @property
     def batch_shape(self) -> torch.Size:
-        return torch.broadcast_shapes(self.X.shape[:-2], *(s.ray.shape[:-3] for s in self.slots))
+        others = [slot.ray.shape[:-3] for slot in self.slots if slot.ray.ndim > 3]
+        return torch.broadcast_shapes(self.X.shape[:-2], *others) if others else self.X.shape[:-2]
 
     @property
     def requires_grad(self) -> bool:

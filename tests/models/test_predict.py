@@ -72,6 +72,22 @@ def test_the_quick_posterior_of_values_equals_the_general_one(name):
         close(*pair, 1e-6, 1e-6)
 
 
+@pytest.mark.parametrize("name", [*DEFAULT_KERNEL, "span"])
+def test_the_quick_posterior_of_slopes_equals_the_general_one(name):
+    model = made(name)
+    points = torch.stack([points_for(model), 0.9 * points_for(model)]).requires_grad_()
+    ray = Directional(uniform(*points.shape[1:], seed=3))
+    rows = model._rows(points, [Partial(1), Partial(), ray])
+
+    def with_slopes(process):
+        found = process.mean(rows), process.variance(rows), process.covariance(rows, rows)
+        return *found, torch.autograd.grad(sum(part.sin().sum() for part in found), points)[0]
+
+    quick = model.process()
+    for pair in zip(with_slopes(quick), with_slopes(quick.traceable()), strict=True):
+        close(*pair, 1e-6, 1e-6)
+
+
 def test_one_point_is_checked_and_follows_the_parameters():
     model, x = made("values"), np.array([0.3, 0.6])
     before = model.predict(x)
