@@ -86,7 +86,7 @@ def fit(
     required = _terms("require", require)
     considered = set(TERMS) if consider is None else _terms("consider", consider)
 
-    most = max(IN_A_LOOP // (len(model) if isinstance(model, MultiOutputGP) else 1), 1)
+    most = max(IN_A_LOOP // (model.num_outputs if isinstance(model, MultiOutputGP) else 1), 1)
 
     def fitted(
         model: DerivativeModel, earlier: Any, output: str = "", given: Likelihood | None = None

@@ -7,6 +7,7 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 from torch.distributions import Gamma
+from torch.nn.functional import pad
 
 from ..operators.calculus import Function
 from .additive import Additive
@@ -89,7 +90,9 @@ def _additive_features(weights: Tensor, lengthscales: Tensor, count: int) -> Fun
     term = torch.arange(count, device=weights.device) % weights.numel()
     draws, importance = _wide_normal(weights.new_empty(0, 1), count)
     frequencies, axes = draws[:, 0] / lengthscales.flatten()[term], term % weights.shape[-1]
-    shares = weights.flatten()[term] * importance / term.bincount(importance)[term]
+    # A weighted `bincount` would not be repeatable on CUDA.
+    totals = pad(importance, (0, -count % weights.numel())).view(-1, weights.numel()).sum(0)
+    shares = weights.flatten()[term] * importance / totals[term]
     phases = 2 * math.pi * torch.rand_like(shares)
     return lambda x: (2 * shares).sqrt() * torch.cos(x[..., axes] * frequencies + phases)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from itertools import combinations, cycle, islice
 
 import torch
@@ -11,18 +12,28 @@ from torch.autograd.forward_ad import unpack_dual
 
 from ..arguments.arrays import is_transformed
 from ..operators.calculus import Function, elementwise_derivatives
-from ..operators.rows import Rows
+from ..operators.rows import Rows, piece_size
 from .covariance import Covariance, Pairing, RadialForm
 
 
 def squared_distances(z1: Tensor, z2: Tensor) -> Tensor:
     """‖z1 − z2‖², `(..., n, m)`: exact near zero, and differentiable any number of times."""
-    exact = torch.cdist(z1.detach(), z2.detach(), compute_mode="donot_use_mm_for_euclid_dist") ** 2
+    exact = _exact_squares(z1.detach(), z2.detach())
     if not any(z.requires_grad or is_in_forward_mode(z) for z in (z1, z2)):
         return exact
     # The expanded square cancels badly, so it supplies the derivatives but not the value.
     expanded = z1.square().sum(-1)[..., None] + z2.square().sum(-1)[..., None, :] - 2 * z1 @ z2.mT
     return exact + (expanded - expanded.detach())
+
+
+def _exact_squares(z1: Tensor, z2: Tensor) -> Tensor:
+    if z1.is_cpu:
+        return torch.cdist(z1, z2, compute_mode="donot_use_mm_for_euclid_dist") ** 2
+    # On CUDA, that gives a whole block of threads to each pair.
+    a, b = torch.broadcast_tensors(z1[..., None, :], z2[..., None, :, :])
+    step = piece_size(a.shape[:-1].numel(), a.device)
+    parts = zip(a.split(step, -1), b.split(step, -1), strict=True)
+    return reduce(torch.add, ((u - v).square().sum(-1) for u, v in parts))
 
 
 def is_in_forward_mode(z: Tensor) -> bool:

@@ -196,9 +196,19 @@ def _radial_form(system: System, points: Tensor) -> RadialForm | None:
 
 def _basis(z: Tensor) -> Tensor:
     """Q of zᵀ = QR, turning as z does: autograd's QR fails on dependent points."""
-    Q, R = torch.linalg.qr(z.detach().mT)
+    Q, R = _thin_qr(z.detach().mT)
     if not z.requires_grad:
         return Q
     moved = Q + (z - z.detach()).mT @ torch.linalg.pinv(R, rtol=1e-10)  # its span holds z
     moved = torch.linalg.solve(Q.mT @ moved, moved, left=False)
     return whiten(moved, torch.linalg.cholesky(moved.mT @ moved))
+
+
+def _thin_qr(A: Tensor) -> tuple[Tensor, Tensor]:
+    """With Q = I − VTVᵀ for the reflections V. On CUDA, torch's own loops over the batch."""
+    (packed, factors), n = torch.geqrf(A), A.shape[-1]
+    identity = torch.eye(*A.shape[-2:], dtype=A.dtype, device=A.device)
+    V, factors = packed.tril(-1) + identity, factors[..., None]
+    parts = factors * (V.mT @ V), factors * V[..., :n, :].mT
+    shifts = torch.linalg.solve_triangular(*parts, upper=True, unitriangular=True)
+    return identity - V @ shifts, packed[..., :n, :].triu()

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, Proxy, Transformer
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
@@ -64,6 +62,10 @@ def export(model: Any, return_std: bool = False) -> Exported:
         if isinstance(model, MultiOutputGP):
             results = [[torch.stack(same, -1) for same in zip(*results, strict=True)]]
         return tuple(results[0]) if return_std else results[0][0]
+
+    # These bring in SymPy, which would add a tenth to the time of importing the package.
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
     # The tracer would take a count that equals d for d itself.
     example = models[0].scaling.lower.repeat(models[0].data.dim + 1, 1).requires_grad_()

@@ -213,3 +213,10 @@ def test_the_nugget_rises_only_as_needed():
     _, nugget = cholesky.factorise(K, 0 * ones, ones, 1e-13)
     close(nugget.log10(), [[-13], [-6]])
     assert torch.equal(K, before)
+
+
+def test_the_basis_of_the_span_is_torchs_own_even_for_dependent_points():
+    A = normal(3, 9, 4)
+    A[0, :, 2], A[1, :, 0] = A[0, :, 1], 0
+    for pair in zip(span._thin_qr(A), torch.linalg.qr(A), strict=True):
+        close(*pair)

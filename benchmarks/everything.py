@@ -1,0 +1,201 @@
+"""The time and memory of the public functions, at a small and a large size, beside a floor.
+
+The floor is what LAPACK needs for the same job: so many factorisations of the data's covariance,
+and so many triangular solves with the factor. Peak memory is measured on Linux only.
+"""
+
+import argparse
+import io
+import re
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib.pyplot as plt
+import torch
+from botorch.acquisition import LogExpectedImprovement, qLogNoisyExpectedImprovement
+from botorch.sampling import SobolQMCNormalSampler
+from botorch.sampling.pathwise import draw_matheron_paths
+from torch import Tensor
+
+import gpytorch_degp as gp
+from gpytorch_degp import acquisition, adaptive, optimize, plots, uq
+from gpytorch_degp.sklearn import DerivativeGPRegressor
+
+from .functions import Function
+from .measuring import seconds
+
+SIZES = {"small": (15, 3), "large": (80, 10)}
+TESTS = 2000
+QUICK = 0.3  # seconds; quicker work is timed again, once it is warm
+
+
+class Job(NamedTuple):
+    work: Callable[[], Any]
+    factorisations: int = 0
+    solves: int = 0
+
+
+def fin(x: Tensor) -> Tensor:
+    """The heat that leaves a fin whose sections have these thicknesses, roughly."""
+    resistance = (1 / (0.2 + x)).cumsum(-1) / x.shape[-1]
+    return ((-resistance).exp() * (1 + x * x.roll(1, -1)).sqrt()).sum(-1)
+
+
+def with_gradient(function: Callable[[Tensor], Tensor], X: Tensor) -> Callable[[], Any]:
+    X = X.clone().requires_grad_()
+    return lambda: torch.autograd.grad(function(X).sum(), X)
+
+
+def drawn(plot: Callable, *arguments: Any) -> None:
+    plot(*arguments)
+    plt.savefig(io.BytesIO())
+    plt.close("all")
+
+
+def jobs(n: int, d: int, folder: Path) -> dict[str, Job]:
+    f, box = Function(fin, [(0, 1)] * d), [(0.0, 1.0)] * d
+    (X, y, G), test, rows = f.sample(n, 0), f.design(TESTS, 1), n * (d + 1)
+    built = partial(gp.DerivativeGP, X, y, grad=G)
+    gp.fit(model := built(), progress=False)
+    gp.save(model, path := folder / "model.pt")
+    ensemble, slopes, few = gp.MultiSubmodel(model, 4), gp.gradient(d), test[:10, None]
+    waves = torch.linspace(0, 1, 1000, dtype=X.dtype)
+    curves = (
+        (y[:, None] * waves).sin(),
+        ((y[:, None] * waves).cos() * waves)[..., None] * G[:, None],
+    )
+    field = gp.FieldGP(X, curves[0], grad=curves[1])
+    gp.fit(field, progress=False)
+    pair = gp.MultiOutputGP(X, curves[0][:, 499::500], grad=curves[1][:, 499::500])
+    more, paths = f.sample(2, 2), partial(draw_matheron_paths, model, torch.Size([16]))
+    sampler, frozen = SobolQMCNormalSampler(torch.Size([16])), gp.export(model)
+    knowledge = acquisition.qDerivativeKnowledgeGradient(model, 16)
+
+    def conditioned() -> Any:
+        return model.condition_on_observations(*more[:2], grad=more[2]).predict(test[:1])
+
+    def asked(study: Any) -> Any:
+        study.tell(X, y, G)
+        return study.ask(2)
+
+    return {
+        "DerivativeGP": Job(built, 1),
+        "observe": Job(partial(gp.observe, fin, X, gp.hessian(d)), 1),
+        "loss and its gradient": Job(lambda: model.clone().loss().backward(), 3),
+        "fit": Job(lambda: gp.fit(built(), progress=False), 300),
+        "fit(start_from=)": Job(lambda: gp.fit(built(), start_from=model, progress=False), 20),
+        "fit of MultiSubmodel": Job(
+            lambda: gp.fit(gp.MultiSubmodel(built(), 4), progress=False), 300
+        ),
+        "fit of FieldGP": Job(
+            lambda: gp.fit(gp.FieldGP(X, curves[0], grad=curves[1]), progress=False), 300
+        ),
+        "fit of MultiOutputGP": Job(partial(gp.fit, pair, progress=False), 600),
+        "DerivativeGPRegressor.fit": Job(lambda: DerivativeGPRegressor().fit(X, y, grad=G), 300),
+        "predict, one point": Job(partial(model.predict, test[0].numpy()), 0, 1),
+        "predict": Job(partial(model.predict, test), 0, TESTS),
+        "predict with std": Job(partial(model.predict, test, return_std=True), 0, TESTS),
+        "predict gradients with std": Job(
+            partial(model.predict, test[:200], slopes, True), 0, 200 * d
+        ),
+        "predict Hessians": Job(partial(model.predict, test[:40], gp.hessian(d)), 0, 20 * d * d),
+        "MultiSubmodel.predict with std": Job(
+            partial(ensemble.predict, test, return_std=True), 0, TESTS
+        ),
+        "FieldGP.predict with std": Job(partial(field.predict, test, return_std=True), 0, TESTS),
+        "FieldGP.combine": Job(lambda: field.combine(waves).predict(test[:1]), 1),
+        "rsample": Job(lambda: model.posterior(test[:500]).rsample(torch.Size([16])), 0, 500),
+        "quantile": Job(lambda: model.posterior(test).quantile(torch.tensor(0.9)), 0, TESTS),
+        "draw_matheron_paths": Job(lambda: paths()(test), 0, TESTS),
+        "condition_on_observations": Job(conditioned, 1),
+        "fantasize": Job(lambda: model.fantasize(few, sampler).posterior(few).mean, 0, 20),
+        "leave_one_out": Job(partial(gp.leave_one_out, model), 0, rows),
+        "check_gradients": Job(partial(gp.check_gradients, model), 100),
+        "save": Job(partial(gp.save, model, path), 1),
+        "load": Job(lambda: gp.load(path).predict(test[:1]), 1),
+        "export": Job(partial(gp.export, model), 1),
+        "an exported model": Job(partial(frozen, test), 0, TESTS),
+        "LogEI": Job(with_gradient(LogExpectedImprovement(model, y.max()), few), 0, 20),
+        "qLogNEI": Job(with_gradient(qLogNoisyExpectedImprovement(model, X), few), 0, 20),
+        "d-KG": Job(with_gradient(knowledge, test[:170].view(10, 17, d)), 0, 20 * (d + 17)),
+        "qDerivativeVarianceReduction": Job(
+            with_gradient(acquisition.qDerivativeVarianceReduction(model, test[:128]), few),
+            0,
+            128 + 20 * d,
+        ),
+        "most_uncertain_direction": Job(
+            partial(acquisition.most_uncertain_direction, model, test[:200]), 0, 200 * d
+        ),
+        "uq.expected_error": Job(partial(uq.expected_error, model, box), 0, TESTS),
+        "uq.moments": Job(partial(uq.moments, model, box), 0, TESTS),
+        "uq.sobol_indices": Job(partial(uq.sobol_indices, model, box), 0, TESTS * d),
+        "uq.active_subspace": Job(partial(uq.active_subspace, model, box), 0, TESTS * d),
+        "uq.failure_probability": Job(
+            partial(uq.failure_probability, model, box, above=float(y.max())), 0, 10 * TESTS
+        ),
+        "Learner.ask": Job(lambda: asked(adaptive.Learner(box)), 300),
+        "Optimizer.ask": Job(lambda: asked(optimize.Optimizer(box)), 300),
+        "plot_slice": Job(partial(drawn, plots.plot_slice, model), 0, 200),
+        "plot_surface": Job(partial(drawn, plots.plot_surface, model), 0, TESTS),
+        "plot_leave_one_out": Job(partial(drawn, plots.plot_leave_one_out, model), 0, rows),
+        "plot_submodels": Job(partial(drawn, plots.plot_submodels, ensemble), 0, 200),
+        "plot_weights": Job(partial(drawn, plots.plot_weights, ensemble), 0, 200),
+        "plot_field": Job(partial(drawn, plots.plot_field, field, test[0]), 0, 1),
+    }
+
+
+def resident(field: str) -> float:
+    """In MiB."""
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def measured(work: Callable[[], Any]) -> tuple[float, float]:
+    """Its seconds, and by how many MiB it raises the peak memory."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before, time = resident("VmRSS"), seconds(work, 1, warm_up=False)
+    return seconds(work, 3, warm_up=False) if time < QUICK else time, resident("VmHWM") - before
+
+
+def floors(rows: int) -> tuple[float, float]:
+    """The seconds of one factorisation, and of one solve among many."""
+    B = torch.randn(rows, TESTS, dtype=torch.float64)
+    L = torch.linalg.cholesky(K := B @ B.mT)
+    solving = partial(torch.linalg.solve_triangular, L, B, upper=False)
+    return seconds(partial(torch.linalg.cholesky, K)), seconds(solving) / TESTS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("pattern", nargs="?", default="", help="which work to time")
+    parser.add_argument("--sizes", nargs="+", default=list(SIZES))
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    plt.switch_backend("Agg")
+    ours, theirs = (
+        seconds(
+            partial(subprocess.run, [sys.executable, "-c", f"import {name}"], check=True), 1, False
+        )
+        for name in ("gpytorch_degp", "botorch")
+    )
+    print(f"Importing takes {ours:.1f} s, and BoTorch alone {theirs:.1f} s.")
+    print("| Work | Size | ms | Floor, ms | Peak MiB |")
+    for size in arguments.sizes:
+        n, d = SIZES[size]
+        factorising, solving = floors(n * (d + 1))
+        with tempfile.TemporaryDirectory() as folder:
+            for name, job in jobs(n, d, Path(folder)).items():
+                if re.search(arguments.pattern, name):
+                    time, memory = measured(job.work)
+                    floor = job.factorisations * factorising + job.solves * solving
+                    cells = f"{1e3 * time:.1f} | {1e3 * floor:.2f} | {memory:.0f}"
+                    print(f"| {name} | {size} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
