@@ -161,6 +161,11 @@ class Kriging(Solved):
         steps = rows.X.shape[:-1].numel() * len(self.data) ** 2
         return self.solver.keeps_factor and steps < FEW_STEPS and bool(self._written_out_for(rows))
 
+    def _with_slopes(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        if not (quick := self._written_out_for(Rows(X))):
+            return super()._with_slopes(X)
+        return quick.plain_mean(X)
+
     def _written_out_for(self, rows: Rows, others: int = 0) -> WrittenOut | None:
         """If it is quicker to pair these rows with the data's points and so many `others`."""
         if not (self._written_out and rows.are_values and rows.width == 1):

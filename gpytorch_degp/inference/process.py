@@ -64,7 +64,14 @@ class Process(Gaussian):
     def steady_values(self, X: Tensor) -> Tensor | None:
         if not self.rounding or self.batch_shape or self.requires_grad:
             return None
-        return from_lattice(self.mean, self.prior.scaling, X, self.rounding)
+        return from_lattice(self._with_slopes, self.prior.scaling, X, self.rounding)
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _with_slopes(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean at `X`, `(n, d)`, and its gradient."""
+        values = self.mean(Rows(X := X.clone().requires_grad_()))
+        return values.detach(), torch.autograd.grad(values.sum(), X)[0]
 
     @property
     def point_mean(self) -> PointMean | None:

@@ -10,7 +10,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..operators.rows import Rows
 from ..prior.scaling import Scaling
 
 LATTICE = 2.0**-17  # of the range; the curvature that a straight line misses is about its square
@@ -23,18 +22,18 @@ SAMPLED_FLOOR = 1e-9
 
 
 def from_lattice(
-    mean: Callable[[Rows], Tensor], scaling: Scaling, X: Tensor, rounding: float
+    with_slopes: Callable[[Tensor], tuple[Tensor, Tensor]],
+    scaling: Scaling,
+    X: Tensor,
+    rounding: float,
 ) -> Tensor:
-    """The smooth `mean` at `X`, and the range in which the plain one must be; `(3, ..., n)`."""
+    """The smooth mean at `X`, and the range in which the plain one must be; `(3, ..., n)`."""
     cells = (scaling.unit_points(X) / LATTICE).round().flatten(0, -2)
     # Each node once, since the rounding error also depends on a point's place in the batch.
     cells, index = cells.unique(dim=0, return_inverse=True)
-    with torch.inference_mode(False), torch.enable_grad():
-        nodes = (scaling.lower + LATTICE * scaling.span * cells.clone()).requires_grad_()
-        values = mean(Rows(nodes))
-        (slopes,) = torch.autograd.grad(values.sum(), nodes)
+    values, slopes = with_slopes(nodes := scaling.lower + LATTICE * scaling.span * cells)
     index = index.view(X.shape[:-1])
-    line = values.detach()[index] + (slopes[index] * (X - nodes.detach()[index])).sum(-1)
+    line = values[index] + (slopes[index] * (X - nodes[index])).sum(-1)
     return torch.stack([line, line - TOLERATED * rounding, line + TOLERATED * rounding])
 
 

@@ -143,8 +143,8 @@ class WrittenOut:
     def steady_mean(self, X: Array) -> tuple[Array, Array]:
         """The posterior mean at `X`, `(..., d)`, and its gradient."""
         if not self.rounding:
-            return self._plain_mean(X)
-        return self._steadied(self._plain_mean, X, TOLERATED * self.rounding)
+            return self.plain_mean(X)
+        return self._steadied(self.plain_mean, X, TOLERATED * self.rounding)
 
     def steady_variance(self, X: Tensor, solve: Callable[[Tensor], Tensor]) -> Tensor:
         """The posterior's, where `solve` multiplies by the inverse of the data's covariance."""
@@ -169,7 +169,8 @@ class WrittenOut:
         steady = at_node + ((first + slope) * (X - node)).sum(-1) / 2
         return self.xp.where(abs(steady - value) <= tolerance, steady, value)[()], slope
 
-    def _plain_mean(self, X: Array) -> tuple[Array, Array]:
+    def plain_mean(self, X: Array) -> tuple[Array, Array]:
+        """`steady_mean`, with its rounding error as it comes."""
         (w, stretch), (heights, rays) = self._warped(X), self.weights
         pairs = self._pairs(w[..., None, :] - self.centres)
         value = ((heights * pairs.value).sum(-1) - (rays * pairs.slope).sum(-1)).sum(-1)

@@ -79,8 +79,13 @@ class Posterior(GPyTorchPosterior):
         )
 
     @_lazy
+    def plain_mean(self) -> Tensor:
+        """`mean` up to rounding, without the work that makes it smooth for finite differences."""
+        return self._table(variance=False)
+
+    @_lazy
     def mean(self) -> Tensor:  # type: ignore[override]
-        process, rows, plain = self._process, self._rows, self._table(variance=False)
+        process, rows, plain = self._process, self._rows, self.plain_mean
         X, values_only = rows.X, rows.are_values and rows.width == 1
         # Only finite differences gain from this, and on a device it would wait for the results.
         if self._tracked or is_transformed(X) or not (values_only and X.is_cpu and X.ndim == 2):
@@ -130,9 +135,10 @@ class Posterior(GPyTorchPosterior):
     def quantile(self, value: Tensor) -> Tensor:
         """The marginal quantiles: `(..., n, k)` for one probability, or `(Q, ..., n, k)` for Q."""
         z = torch.special.ndtri(torch.as_tensor(value, device=self._device).double()).squeeze()
-        reach = z.view(*z.shape, *[1] * self.mean.ndim) * self.variance.sqrt()
+        mean, variance = self.moments
+        reach = z.view(*z.shape, *[1] * mean.ndim) * variance.sqrt()
         with torch.set_grad_enabled(self._tracked):
-            return self._process.quantile(self._rows, self.mean, reach, self.noise)
+            return self._process.quantile(self._rows, mean, reach, self.noise)
 
     def rsample(self, sample_shape: torch.Size | None = None) -> Tensor:
         return self._in_range(super().rsample(sample_shape))

@@ -13,6 +13,7 @@ from scipy.special import ndtr
 from ..arguments.labels import Names
 from ..arguments.outputs import output_number
 from ..models.base import DerivativeModel
+from .study import means_of
 
 SURE = 3.7  # standard deviations; a point that is further from a limit is taken to be on its side
 
@@ -101,7 +102,7 @@ class Limits:
 
     def means(self, X: NDArray) -> NDArray:
         """`(n, d)` → `(n, m)`."""
-        return np.stack([np.asarray(model.predict(X)) for model in self.models], -1)
+        return np.stack([means_of(model, X) for model in self.models], -1)
 
     @torch.no_grad()
     def predicted(self, X: NDArray, skewed: bool = False) -> tuple[NDArray, NDArray]:

@@ -53,7 +53,7 @@ class Study:
 
     def mean(self, X: NDArray, operators: Operators = None) -> NDArray:
         """At `X`, `(..., d)` → `(...)`, or `(..., k)` with k `operators`."""
-        found = np.asarray(self.model.predict(X.reshape(-1, X.shape[-1]), operators))
+        found = means_of(self.model, X.reshape(-1, X.shape[-1]), operators)
         return found.reshape(*X.shape[:-1], *found.shape[1:])
 
     @torch.no_grad()
@@ -69,6 +69,14 @@ class Study:
             except NoSpectrumError:  # exact, but at the cube of the points
                 found = model.posterior(points, operators=operators).rsample(shape)
         return found.numpy(force=True).reshape(DRAWS, *X.shape[:-1], *([-1] if operators else []))
+
+
+@torch.no_grad()
+def means_of(model: DerivativeModel, X: NDArray, operators: Operators = None) -> NDArray:
+    """As `predict`, whose smoothing of the rounding error would double the time."""
+    model.warn_if_untrained()
+    found = model.posterior(X, operators=operators).plain_mean.numpy(force=True)
+    return found[:, 0] if operators is None else found
 
 
 def drawn_count(cost: int) -> int:
