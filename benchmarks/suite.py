@@ -1,4 +1,4 @@
-"""Problems of different character: error, coverage and time, beside release 0.2."""
+"""Problems of different character: error, coverage and time."""
 
 import argparse
 import json
@@ -17,7 +17,7 @@ from .data_files import OUTPUTS, load, split
 from .functions import FUNCTIONS, errors
 from .measuring import in_release
 
-RELEASE, SEEDS = "c570c23", (3, 4, 5)
+SEEDS = 3, 4, 5
 FLOOR = 1e-3  # smaller errors count as this in a gain
 POINTS = {
     "Borehole": 16,
@@ -59,34 +59,40 @@ def measure(name: str, seed: int, folder: Path, device: str) -> list[float]:
     return [rmse / float(y_test.std()), coverage, seconds]
 
 
-def compare(found: np.ndarray, released: np.ndarray) -> None:
+def tabulate(found: np.ndarray, released: np.ndarray) -> None:
     """Each is `measure` for every problem and seed."""
     own, earlier = (gmean(each[..., 0], 1) for each in (found, released))
     gains, coverages = earlier.clip(FLOOR) / own.clip(FLOOR), found[..., 1].mean(1)
-    print("| Problem | Error | Gain | Coverage |")
+    print("| Problem | Error | Coverage |")
     for name, error, gain, coverage in zip(NAMES, own, gains, coverages, strict=True):
-        print(f"| {name} | {error:.2g} | {gain:.2f} | {coverage:.0%} |")
-    for kind, rows in ("Functions", slice(len(POINTS))), ("Real data", slice(len(POINTS), None)):
-        share = found[rows, :, 2].sum() / released[rows, :, 2].sum()
         print(
-            f"{kind}: gain {gmean(gains[rows]):.2f}, coverage {coverages[rows].mean():.1%}, "
-            f"{found[rows, :, 2].mean():.1f} s, which is {share:.2f} of release 0.2's."
+            f"| {name} | {error:.2g} | {coverage:.0%} |",
+            "" if released is found else f"gain {gain:.2f}",
         )
+    for kind, rows in ("Functions", slice(len(POINTS))), ("Real data", slice(len(POINTS), None)):
+        seconds = found[rows, :, 2].mean()
+        print(f"{kind}: coverage {coverages[rows].mean():.1%}, and {seconds:.1f} s for a fit.")
+        if released is not found:
+            share = seconds / released[rows, :, 2].mean()
+            print(f"The mean gain is {gmean(gains[rows]):.2f}, in {share:.2f} of the time.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds the real data")
     parser.add_argument("--json", action="store_true", help="print this version's figures alone")
-    parser.add_argument("--device", default="cpu", help="release 0.2 always runs on the CPU")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--release", help="a commit to compare with, which runs on the CPU")
     arguments = parser.parse_args()
     folder, device = arguments.folder.resolve(), arguments.device
     torch.set_num_threads(1)
     found = [[measure(name, seed, folder, device) for seed in SEEDS] for name in NAMES]
     if arguments.json:
         return print(json.dumps(found))
-    released = in_release(RELEASE, "benchmarks.suite", str(folder), "--json")
-    compare(np.array(found), np.array(released))
+    table = released = np.array(found)
+    if commit := arguments.release:
+        released = np.array(in_release(commit, "benchmarks.suite", str(folder), "--json"))
+    tabulate(table, released)
 
 
 if __name__ == "__main__":
