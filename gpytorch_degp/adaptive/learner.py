@@ -161,6 +161,9 @@ class Learner(AskAndTell):
             message = "Too few runs have succeeded to make a model."
         elif len(self._surprises) < CHECKS:
             message = "Too few runs have tested the model's error bars."
+        elif any(each.structure.trust.outliers for each in outputs_of(self._model)):
+            error = np.inf  # beside a shock, correct results can look like faults
+            message = "The fit set some results aside, so the model may be wrong near them."
         elif probability and not probability.observed:
             message = "No run has failed, so the probability is unchecked."
         elif not self._is_probed:

@@ -42,6 +42,16 @@ def test_it_stops_at_the_target_and_says_so():
     assert not learn(wave, SQUARE, max_evaluations=2).success
 
 
+@pytest.mark.filterwarnings("ignore::gpytorch_degp.DistrustWarning")
+def test_no_success_while_a_result_is_set_aside():
+    learner, X = Learner(SQUARE, target=0.05), uniform(14, 2).numpy()
+    y, G = wave(X.T)
+    learner.tell(X[:11], np.where(np.arange(11) == 4, -999, y[:11]), G.T[:11])
+    learner.result()
+    learner.tell(X[11:], y[11:], G.T[11:])
+    assert not learner.converged and "aside" in learner.result().message
+
+
 def test_two_regions_of_rare_failure():
     def simulate(x):
         return x[0] ** 2 + x[1], [2 * x[0], 1]
