@@ -23,7 +23,7 @@ from .method import Method
 from .process import Paths, Process
 from .weights import Weights
 
-SUBMODEL_ROWS = 1400  # up to here, the exact model is the quicker
+SUBMODEL_ROWS = 1400  # up to here, the ensemble's own variances are cheap
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,8 @@ class Grouped(Divided):
     @property
     def for_many_variances(self) -> Likelihood:
         """One submodel, whose derivatives are at random points."""
-        rows = max(len(self.data) // self.count, SUBMODEL_ROWS)
+        if (rows := max(len(self.data) // self.count, SUBMODEL_ROWS)) >= len(self.data):
+            return self
         return self.joint.select((self.data.orders == 0) | self.data.sample(rows))
 
     def solver(self, system: System) -> Submodels:

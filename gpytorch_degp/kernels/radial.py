@@ -18,7 +18,7 @@ from .covariance import Covariance, Pairing, RadialForm
 
 def squared_distances(z1: Tensor, z2: Tensor) -> Tensor:
     """‖z1 − z2‖², `(..., n, m)`: exact near zero, and differentiable any number of times."""
-    exact = _exact_squares(z1.detach(), z2.detach())
+    exact = _distances(z1.detach(), z2.detach()) ** 2
     if not any(z.requires_grad or is_in_forward_mode(z) for z in (z1, z2)):
         return exact
     # The expanded square cancels badly, so it supplies the derivatives but not the value.
@@ -26,14 +26,14 @@ def squared_distances(z1: Tensor, z2: Tensor) -> Tensor:
     return exact + (expanded - expanded.detach())
 
 
-def _exact_squares(z1: Tensor, z2: Tensor) -> Tensor:
+def _distances(z1: Tensor, z2: Tensor) -> Tensor:
     if z1.is_cpu:
-        return torch.cdist(z1, z2, compute_mode="donot_use_mm_for_euclid_dist") ** 2
+        return torch.cdist(z1, z2, compute_mode="donot_use_mm_for_euclid_dist")
     # On CUDA, that gives a whole block of threads to each pair.
     a, b = torch.broadcast_tensors(z1[..., None, :], z2[..., None, :, :])
     step = piece_size(a.shape[:-1].numel(), a.device)
     parts = zip(a.split(step, -1), b.split(step, -1), strict=True)
-    return reduce(torch.add, ((u - v).square().sum(-1) for u, v in parts))
+    return reduce(torch.add, ((u - v).square().sum(-1) for u, v in parts)).sqrt()
 
 
 def is_in_forward_mode(z: Tensor) -> bool:

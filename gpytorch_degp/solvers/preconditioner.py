@@ -30,21 +30,15 @@ class Preconditioner:
 
     def __init__(self, system: System, scale: Tensor, floor: Tensor) -> None:
         generator = torch.Generator(scale.device).manual_seed(0)
-        factor = _pivoted_factor(system, scale, floor, generator).mT.contiguous()
-        cells = _with_predecessors(system, generator)
-        (count, _, width), self.index = cells.shape, cells.flatten(1).clamp_min(0)
-        self.U = scale.new_empty(count, width, self.index.shape[1])
-        white = scale.new_empty(count, width, factor.shape[1])
-        length = piece_size(self.index.shape[1] * factor.shape[1], scale.device)
-        for lines in torch.arange(count, device=scale.device).split(length):
-            batch = Batch(system, cells[lines])
-            sizes, F = scale[batch.index] * batch.real, factor[batch.index] * batch.real[..., None]
-            K = system.covariance.matrix(batch.rows, batch.rows) * sizes[..., None] * sizes[:, None]
-            ones = torch.ones_like(sizes)
-            L = factorise(K - F @ F.mT, floor[batch.index].where(batch.real, 1), ones, 1e-15)[0]
-            self.U[lines] = U = unwhiten(batch.real.to(L).diag_embed()[:, -width:], L)
-            white[lines] = U @ F
-        self.F = _orthonormalised(white.flatten(0, 1).mT)
+        F = _pivoted_factor(system, scale, floor, generator)
+        if len(F) < len(scale):
+            self.index, self.U, F = _sparse_factor(system, scale, floor, F, generator)
+        else:  # with every row a pivot, little more than the noise is left
+            left = (1 - floor - F.square().sum(0)).clamp_min(0).mean()
+            self.index = torch.arange(len(F), device=F.device)[:, None]
+            self.U = (floor + left).rsqrt().view(-1, 1, 1)
+            F = F * self.U.flatten()
+        self.F = _orthonormalised(F)
 
     def __call__(self, V: Tensor) -> Tensor:
         return torch.cat(
@@ -77,6 +71,25 @@ def _pivoted_factor(
         left = (left - new.square().sum(0)).clamp_min(0)
         unused[pivots] = 0
     return F
+
+
+def _sparse_factor(
+    system: System, scale: Tensor, floor: Tensor, F: Tensor, generator: torch.Generator
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows of each line's columns of U, `(lines, R)`; its entries, `(lines, w, R)`; and FU."""
+    cells, factor = _with_predecessors(system, generator), F.mT.contiguous()
+    (count, _, width), index = cells.shape, cells.flatten(1).clamp_min(0)
+    U, white = (F.new_empty(count, width, size) for size in (index.shape[1], len(F)))
+    length = piece_size(index.shape[1] * len(F), F.device)
+    for lines in torch.arange(count, device=F.device).split(length):
+        batch = Batch(system, cells[lines])
+        sizes, own = scale[batch.index] * batch.real, factor[batch.index] * batch.real[..., None]
+        K = system.covariance.matrix(batch.rows, batch.rows) * sizes[..., None] * sizes[:, None]
+        noise = floor[batch.index].where(batch.real, 1)
+        L = factorise(K - own @ own.mT, noise, torch.ones_like(sizes), 1e-15)[0]
+        U[lines] = unwhiten(batch.real.to(L).diag_embed()[:, -width:], L)
+        white[lines] = U[lines] @ own
+    return index, U, white.flatten(0, 1).mT
 
 
 def _with_predecessors(system: System, generator: torch.Generator) -> Tensor:
