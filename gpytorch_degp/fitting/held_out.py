@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
@@ -193,9 +193,9 @@ def _predicted(prior: Prior, likelihood: Likelihood, data: Dataset, index: Tenso
     process = in_user_units(likelihood.for_many_variances.posterior(prior))
     result = data.values.new_full((2, len(data)), torch.nan)
     for cells in data.cells(index):  # a point's rows share most of the work
-        rows, own = replace(data.rows(cells), present=cells >= 0), cells[cells >= 0]
-        mean, variance = process.in_pieces(process.stacked_moments, rows)
-        noise = process.noise(rows, stated_too=False) + data.variances[own].nan_to_num()
+        rows, real, own = data.rows(cells), cells.flatten() >= 0, cells[cells >= 0]
+        mean, variance = process.in_pieces(process.stacked_moments, rows)[:, real]
+        noise = process.noise(rows, stated_too=False)[real] + data.variances[own].nan_to_num()
         errors = data.values[own] - mean
         result[:, own] = torch.stack([errors, errors / (variance + noise).sqrt()])
     return result
