@@ -40,15 +40,13 @@ def with_suspect_runs(problem: Problem, trust: Trust) -> Trust:
         errors, standard = fitted.misses
         distances = _distances(problem, standard)
         gross = distances > _worst_sound(distances, left_out)
-        if gross.equal(left_out):
-            sound = max(WORST, float(distances[~gross].max()))
-            return judged(
-                trust, problem.data, problem.model.scaling.span, gross, errors, standard / sound
-            )
         if not 0 < gross.sum() <= math.ceil(MAX_SHARE * points):
             if attempt:
                 break
             gross = _worst(distances, math.ceil(count / 3))  # more points make a sharper judge
+        elif gross.equal(left_out):
+            sound, span = max(WORST, float(distances[~gross].max())), problem.model.scaling.span
+            return judged(trust, problem.data, span, gross, errors, standard / sound)
         left_out = gross
     return trust
 

@@ -15,7 +15,7 @@ from .training_data import CHEAP_ROWS
 THOROUGH, USUAL, BRISK = Effort(60, 1e-5), Effort(45, 2e-3), Effort(20, 2e-3)
 LARGE = Effort(12, 1e-2)  # on all of large data, from the fit of a stand-in
 ROUGH = Effort(8, 2e-2)  # enough to tell sound data from wrong data
-REFIT = Effort(3, 1e-2)  # the next refit goes on from where this one stops
+REFIT = Effort(2, 1e-2)  # the next refit goes on from where this one stops
 MAX_CURVATURE = 150  # parameters, each of which costs one evaluation of the cheap likelihood
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from scipy import stats
 
+from benchmarks.functions import FUNCTIONS
 from gpytorch_degp import DerivativeGP, DistrustWarning, leave_one_out, uq
 from gpytorch_degp.inference.vecchia import method as vecchia
 
@@ -70,6 +71,23 @@ def test_the_steep_edge_of_a_square_root_is_kept():
     test = design(300, 2, 9)
     assert not model.structure.trust.outliers
     assert (model.posterior(test).mean[:, 0] - f(test)).abs().max() < 0.1
+
+
+@pytest.mark.parametrize(("n", "seed"), [(8, 4), (11, 2), (15, 0)])
+def test_few_runs_on_a_shock_are_all_kept(n, seed):
+    X, y, G = FUNCTIONS["Shock"].sample(n, seed)
+    with warnings.catch_warnings(action="ignore", category=DistrustWarning):
+        plain_fit(model := DerivativeGP(X, y, grad=G))
+    assert not model.structure.trust.outliers
+
+
+def test_two_runs_past_a_step_confirm_each_other():
+    X = design(20, 3, 0)
+    edge = X.sum(-1).topk(3).values[1:].mean()
+    X, y, G = with_gradient(lambda X: g(X) - 5 * (X.sum(-1) > edge), X)
+    with warnings.catch_warnings(action="ignore", category=DistrustWarning):
+        plain_fit(model := DerivativeGP(X, y, grad=G))
+    close(model.posterior(X).mean[:, 0], y, 1e-3)
 
 
 def test_a_repeat_tells_which_value_is_wrong():
