@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -21,6 +22,11 @@ os.environ["TORCH_EXTENSIONS_DIR"], os.environ["CXX"] = _EXTENSIONS.name, "false
 os.environ["MPLBACKEND"] = "Agg"
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run one process per core
 torch.set_num_threads(1)
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the collector would walk all of torch and Ax again and again
 
 
 @pytest.fixture(autouse=True)

@@ -99,6 +99,8 @@ def _with_needed_noise(best: Candidate) -> Candidate:
     """Without noise at each order where neither the likelihood nor held-out points call for it."""
     problem, trust = best.problem, best.structure.trust
     optional = [order for order in optional_noise(problem, trust) if order in best.structure.noisy]
+    if best.fit.is_held:  # the member that follows the values alone, which no likelihood favours
+        optional = [order for order in optional if not order]
     optional.sort(key=lambda order: order != SUMS)  # an equation is the likeliest to be exact
     is_small = len(problem.data) <= CHEAP_ROWS
     for orders in [optional, *([order] for order in optional if len(optional) > 1)]:

@@ -7,6 +7,8 @@ import pytest
 import torch
 from scipy.stats.qmc import LatinHypercube
 
+from benchmarks import stress
+from benchmarks.functions import errors
 from gpytorch_degp import (
     DerivativeGP,
     Directional,
@@ -88,6 +90,12 @@ def test_a_step():
     assert error < 1.3 * 0.17  # what the values alone give with the plain kernel
     assert model.structure.noisy or (model.posterior(X).mean[:, 0] - step(X)).abs().max() < 1e-3
     assert leave_one_out(model).rmse < 5 * error
+
+
+def test_a_step_beside_slopes_that_all_agree_is_not_just_noise():
+    _, X, y, G, *test = stress.hard_problem(149)
+    error, coverage = errors(fitted("full", X, y, grad=G), *test, with_noise=False)
+    assert error < 0.45 and coverage > 0.7  # as noise, it gives 0.5 and no coverage
 
 
 def test_a_step_is_no_wrong_sign():
