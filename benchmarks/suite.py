@@ -59,22 +59,20 @@ def measure(name: str, seed: int, folder: Path, device: str) -> list[float]:
     return [rmse / float(y_test.std()), coverage, seconds]
 
 
-def tabulate(found: np.ndarray, released: np.ndarray) -> None:
+def tabulate(found: np.ndarray, released: np.ndarray | None) -> None:
     """Each is `measure` for every problem and seed."""
-    own, earlier = (gmean(each[..., 0], 1) for each in (found, released))
-    gains, coverages = earlier.clip(FLOOR) / own.clip(FLOOR), found[..., 1].mean(1)
+    errors, coverages = gmean(found[..., 0], 1), found[..., 1].mean(1)
     print("| Problem | Error | Coverage |")
-    for name, error, gain, coverage in zip(NAMES, own, gains, coverages, strict=True):
-        print(
-            f"| {name} | {error:.2g} | {coverage:.0%} |",
-            "" if released is found else f"gain {gain:.2f}",
-        )
+    for name, error, coverage in zip(NAMES, errors, coverages, strict=True):
+        print(f"| {name} | {error:.2g} | {coverage:.0%} |")
     for kind, rows in ("Functions", slice(len(POINTS))), ("Real data", slice(len(POINTS), None)):
         seconds = found[rows, :, 2].mean()
         print(f"{kind}: coverage {coverages[rows].mean():.1%}, and {seconds:.1f} s for a fit.")
-        if released is not found:
+        if released is not None:
+            gains = gmean(released[rows, :, 0], 1).clip(FLOOR) / errors[rows].clip(FLOOR)
             share = seconds / released[rows, :, 2].mean()
-            print(f"The mean gain is {gmean(gains[rows]):.2f}, in {share:.2f} of the time.")
+            print(f"The mean gain is {gmean(gains):.2f}, and the least {gains.min():.2f}.")
+            print(f"The fits take {share:.2f} of the release's time.")
 
 
 def main() -> None:
@@ -89,10 +87,10 @@ def main() -> None:
     found = [[measure(name, seed, folder, device) for seed in SEEDS] for name in NAMES]
     if arguments.json:
         return print(json.dumps(found))
-    table = released = np.array(found)
+    released = None
     if commit := arguments.release:
         released = np.array(in_release(commit, "benchmarks.suite", str(folder), "--json"))
-    tabulate(table, released)
+    tabulate(np.array(found), released)
 
 
 if __name__ == "__main__":

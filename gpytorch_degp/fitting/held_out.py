@@ -15,6 +15,7 @@ from ..data.dataset import Dataset
 from ..data.trust import Trust
 from ..inference.likelihood import Likelihood
 from ..inference.units import in_user_units
+from ..operators.rows import piece_size
 from ..prior.noise import ROUNDING
 from ..prior.prior import Prior
 from ..prior.structure import Structure
@@ -28,7 +29,6 @@ ROWS_PER_POWER = 12  # the errors of few rows are mostly chance, so then the pow
 LEAST_RATIO = math.pi
 LEAST_WEIGHT = 0.1  # of the heaviest's; a lighter member is not worth its time in each prediction
 SAMPLE_ROWS = 1400  # enough to rank the members
-MOST_ENTRIES = 2**21  # rows × inputs, of the results that are set aside and then predicted
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,7 +183,7 @@ def _held_out(prior: Prior, likelihood: Likelihood, folds: Tensor) -> Tensor:
 
 def _affordable(rows: Tensor, dim: int) -> Tensor:
     """All of `rows`, or a repeatable sample if their rays would hold too many numbers."""
-    if len(rows) <= (most := MOST_ENTRIES // dim):
+    if len(rows) <= (most := piece_size(dim, rows.device)):
         return rows
     return rows[np.sort(np.random.default_rng(0).choice(len(rows), most, replace=False))]
 

@@ -22,17 +22,12 @@ class OutputWarp(AsinhWarp):
         """`derivatives` for values `(..., N)`."""
         return [term[..., 0] for term in self.derivatives(values[..., None], order)]
 
-    def inverse(self, latent: Tensor, variance: Tensor | float = 0.0) -> Tensor:
-        """Its mean, if `latent` has normal noise of that `variance`."""
+    def inverse(self, latent: Tensor, variance: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
+        """Its mean, if `latent` has normal noise of that `variance`; and the slope of that."""
         strength, start, first, last = self.arc()
-        argument = (start + strength * (latent - self.lower) / self.width).sinh()
-        argument = argument * self.gain(variance)
-        return self.lower + self.width * (argument - first) / (last - first)
-
-    def inverse_slope(self, latent: Tensor, variance: Tensor | float) -> Tensor:
-        strength, start, first, last = self.arc()
-        argument = (start + strength * (latent - self.lower) / self.width).cosh()
-        return argument * self.gain(variance) * strength / (last - first)
+        angle, gain = start + strength * (latent - self.lower) / self.width, self.gain(variance)
+        value = self.lower + self.width * (angle.sinh() * gain - first) / (last - first)
+        return value, angle.cosh() * gain * strength / (last - first)
 
     def gain(self, variance: Tensor | float) -> Tensor:
         """The factor by which such noise raises the mean of the sinh."""
@@ -64,21 +59,17 @@ class OutputTransform(NamedTuple):
 
     def inverse(self, latent: Tensor) -> Tensor:
         """g."""
-        scaling = self.scaling
-        values = latent if self.warp is None else self.warp.inverse(latent, self.lift)
-        values = scaling.y_std * values + scaling.y_mean
-        return (
-            (values + scaling.y_variance * self.lift / 2).exp() if scaling.logarithmic else values
-        )
+        return self.linearised(latent)[0]
 
     def linearised(self, latent: Tensor) -> list[Tensor]:
         """g and g′."""
-        if self.is_linear:
-            return [self.inverse(latent), self.scaling.y_std.expand_as(latent)]
-        value, slope = self.inverse(latent), self.scaling.y_std
-        if self.warp is not None:
-            slope = slope * self.warp.inverse_slope(latent, self.lift)
-        return [value, slope * value if self.scaling.logarithmic else slope]
+        scaling = self.scaling
+        value, slope = self.warp.inverse(latent, self.lift) if self.warp else (latent, 1)
+        value, slope = scaling.y_std * value + scaling.y_mean, scaling.y_std * slope
+        if scaling.logarithmic:
+            value = (value + scaling.y_variance * self.lift / 2).exp()
+            slope = slope * value
+        return [value, slope.expand_as(value)]
 
     @torch.no_grad()
     def written_out(self) -> Callable[..., tuple[Any, Any]]:

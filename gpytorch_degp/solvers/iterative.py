@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..operators.rows import piece_size
-from .batches import Batch, cells_at
+from .batches import batch_length, batch_of, cells_at
 from .cholesky import NUGGET, padding
 from .memory import require_memory
 from .preconditioner import RANK, Preconditioner
@@ -123,20 +122,15 @@ class ConjugateGradients(Solver):
     def _from_neighbours(self, B: Tensor) -> Tensor:
         """For each line of covariances, the solution on the points that it has most with."""
         data, weights = self.system.data, torch.zeros_like(B)
-        shares = B.new_zeros(len(B), len(data.points)).index_add(
-            1, data.point, (B * self._scale) ** 2
-        )
+        shares = B.new_zeros(len(B), len(data.points))
+        shares.index_add_(1, data.point, (B * self._scale) ** 2)
         count = max(NEIGHBOUR_ROWS * len(data.points) // len(data), 1)
-        cells, system = (
-            cells_at(data, shares.topk(count).indices),
-            replace(self.system, noise=self._padding),
-        )
-        length = piece_size(2 * cells[0].numel() ** 2, B.device)
-        for own, b, table in zip(
-            *(each.split(length) for each in (weights, B, cells)), strict=True
-        ):
-            batch = Batch(system, table)
-            own.scatter_add_(1, batch.index, batch.solve(b.gather(1, batch.index)[:, None])[:, 0])
+        cells = cells_at(data, shares.topk(count).indices)
+        system = replace(self.system, noise=self._padding)
+        for lines in torch.arange(len(B), device=B.device).split(batch_length(system, cells)):
+            batch = batch_of(system, cells[lines])
+            solved = batch.solve(B[lines].gather(1, batch.index)[:, None])[:, 0]
+            weights[lines] = weights[lines].scatter_add(1, batch.index, solved)
         return weights
 
     def _start(self, B: Tensor) -> Tensor:

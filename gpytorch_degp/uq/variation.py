@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ..models import FieldGP
@@ -80,9 +81,9 @@ def expected_error(
     run is near.
     """
     X = Study(model, inputs, samples, seed).designs()
-    return float(
-        np.sqrt(np.mean(model.predict(X.reshape(-1, X.shape[-1]), return_std=True)[1] ** 2))
-    )
+    model.warn_if_untrained()
+    with torch.no_grad():
+        return float(model.posterior(X.reshape(-1, X.shape[-1])).variance.mean().sqrt())
 
 
 @for_each_output

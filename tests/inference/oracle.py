@@ -41,7 +41,7 @@ def warps_of(model):
     if model.structure.output_warp:
         return (
             lambda y: warp((y[..., None] - level) / spread)[..., 0],
-            lambda z: level + spread * warp.inverse(z[..., None])[..., 0],
+            lambda z: level + spread * warp.inverse(z[..., None])[0][..., 0],
         )
     return lambda y: (y - level) / spread, lambda z: level + spread * z
 
