@@ -20,13 +20,11 @@ lint: $(VENV)/dev.installed
 docs: $(VENV)/dev.installed
 	$(BIN)/sphinx-build -W --keep-going -q docs docs/_build
 
-# Runs in your own Python, which must have CUDA and the dev extra. DATA is the folder of real data.
+# Runs in your own Python, which must have CUDA and the dev extra.
 gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this torch sees no GPU'"
 	$(PYTHON) -m pytest -q tests/devices/test_main_paths.py
-	$(PYTHON) -m benchmarks.speed --device cuda
-	$(PYTHON) -m benchmarks.scale airfoils million wide --device cuda
-	$(if $(DATA),$(PYTHON) -m benchmarks.suite $(DATA) --device cuda)
+	$(PYTHON) -m benchmarks.devices
 
 $(VENV)/%.installed: pyproject.toml constraints.txt
 	@echo "Installing into $(VENV), which takes a few minutes the first time."
