@@ -1,19 +1,24 @@
-"""The unfitted models whose fitted states, from releases 0.1 and 0.2, are in `saved`."""
+"""The unfitted models whose fitted states, from each release, are in `saved`."""
 
 import pandas as pd
 import torch
+from botorch.models.transforms import Log, Warp
 from gpytorch import kernels
 from gpytorch.kernels import ScaleKernel
 from gpytorch.means import LinearMean, ZeroMean
 
 from gpytorch_degp import (
     DerivativeGP,
+    FieldGP,
+    GeneralMaternKernel,
     HalfIntegerMaternKernel,
     KumaraswamyWarp,
+    MultiOutputGP,
     MultiSubmodel,
     RadialKernel,
     SmoothKernel,
     Trend,
+    VariationalDerivativeGP,
     WarpedKernel,
     hessian,
     observe,
@@ -128,4 +133,35 @@ MODELS_0_2 = {
     "ignored": lambda: of(wave, 22, 3, lambda y, G: (y, G * torch.tensor([1, 0, 1]))),
     "categories": metals,
     "ensemble": lambda: MultiSubmodel(of(exponential, 16, 3), 3),
+}
+
+
+def curves(kind, count):
+    X, y, G = sample(9, 2)
+    rates = torch.linspace(0.2, 1, count, dtype=X.dtype)
+    angles = y[:, None] * rates
+    return kind(X, angles.sin(), grad=(angles.cos() * rates)[..., None] * G[:, None])
+
+
+def with_growing_noise():
+    X, y, G = sample(60, 2)
+    size = 0.003 * (5 * X[:, :1]).exp()
+    return DerivativeGP(X, y + size[:, 0] * normal(60), grad=G + 3 * size * normal(60, 2))
+
+
+def with_odd_run(y, G):
+    return y + 9 * (torch.arange(22) == 3), G + 40 * (torch.arange(22) == 3)[:, None]
+
+
+MODELS_0_3 = {
+    "average": lambda: of(steep, 12, 2),
+    "varying noise": with_growing_noise,
+    "odd run": lambda: of(wave, 22, 3, with_odd_run),
+    "any nu": lambda: with_kernel(GeneralMaternKernel(3.2)),
+    "transforms": lambda: of(
+        exponential, 8, 3, input_transform=Warp(3, [0]), outcome_transform=Log()
+    ),
+    "outputs": lambda: curves(MultiOutputGP, 2),
+    "field": lambda: curves(FieldGP, 20),
+    "variational": lambda: VariationalDerivativeGP(inducing_points=uniform(4, 2)),
 }

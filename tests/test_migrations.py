@@ -3,11 +3,14 @@
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from gpytorch_degp import DerivativeGP, Partial, gradient, load, save
+from gpytorch_degp.adaptive import Learner
 from gpytorch_degp.models.multi_output import outputs_of
+from gpytorch_degp.optimize import Optimizer
 
 from . import released
 from .helpers import KINDS, build, close, moments, plain_fit, sample
@@ -16,6 +19,7 @@ from .storage.test_files import OWN_CODE, predictions
 SAVED, OPERATORS = Path(__file__).parent / "saved", [Partial(), *gradient(2)]
 RELEASED = torch.load(SAVED / "0.1-models.pt", weights_only=True)
 RELEASED_0_2 = torch.load(SAVED / "0.2-models.pt", weights_only=True)
+RELEASED_0_3 = torch.load(SAVED / "0.3-models.pt", weights_only=True)
 
 
 @KINDS
@@ -114,3 +118,25 @@ def test_a_pickle_of_release_0_2_from_a_gpu_opens_without_one():
     from_gpu = pickled.replace(b"\x8c\x03cpu", b"\x8c\x03xpu")  # as long, so the frames hold
     assert from_gpu != pickled
     close(predictions(pickle.loads(from_gpu)), RELEASED_0_2["additive"]["expected"], 1e-6, 1e-5)
+
+
+@pytest.mark.parametrize("name", released.MODELS_0_3)
+def test_files_pickles_and_states_of_release_0_3(name, tmp_path):
+    saved, path = RELEASED_0_3[name], tmp_path / "model"
+    path.write_bytes(saved["file"].numpy().tobytes())
+    built = released.MODELS_0_3[name]()
+    built.load_state_dict(saved["state"])
+    for model in load(path), pickle.loads(saved["pickle"].numpy().tobytes()), built:
+        found = model.predict(saved["X"], [Partial(), Partial(1)], return_std=True)
+        close(torch.tensor(np.stack(found)), saved["expected"], 1e-6, 1e-5)
+
+
+@pytest.mark.parametrize(("kind", "name"), [(Optimizer, "optimizer-2"), (Learner, "learner-1")])
+def test_a_study_of_release_0_3_goes_on(kind, name):
+    study = kind.load(SAVED / f"{name}.pt")
+    assert (len(study.history), len(study.pending)) == (7, 1)
+    close(torch.tensor(study.history.y), released.steep(torch.tensor(study.history.X)))
+    X = torch.tensor(study.pending, requires_grad=True)
+    y = released.steep(X)
+    study.tell(X, y, torch.autograd.grad(y.sum(), X)[0])
+    assert study.ask().shape == (1, 2)

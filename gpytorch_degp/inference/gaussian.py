@@ -12,6 +12,8 @@ from ..kernels.covariance import Covariance
 from ..operators.rows import Rows, piece_size
 from ..solvers.solver import Factors
 
+SOLVED_TOGETHER = 512  # rows; with fewer, reading a large factor takes longer than using it
+
 
 class Joint(NamedTuple):
     """Of some rows, whose number is m."""
@@ -100,13 +102,18 @@ class Gaussian(ABC):
         """`fn`, which gives `(..., size)`, with bounded working memory."""
         whole = rows if self.batch_shape else rows.unbatched()
         result, start = rows.X.new_empty(0), 0
-        for piece in whole.split(self.piece_rows(whole)):
+        for piece in whole.split(self._cached_rows(whole)):
             part = fn(piece)
             # One array, filled in place: small results between freed pieces fragment the heap.
             result = result if start else part.new_empty(*part.shape[:-1], whole.size)
             result[..., start : start + piece.size] = part
             start += piece.size
         return result if self.batch_shape else result.unflatten(-1, (*rows.batch_shape, rows.size))
+
+    def _cached_rows(self, rows: Rows) -> int:
+        """Fewer than `piece_rows`, as a kernel is twice as quick while its tables fit the cache."""
+        most = self.piece_rows(rows)
+        return min(most, max(most // 4, SOLVED_TOGETHER))
 
     def _variance(self, rows: Rows, factors: Factors) -> Tensor:
         """`variance`, given what `explained` returns."""

@@ -64,7 +64,13 @@ class Process(Gaussian):
     def steady_values(self, X: Tensor) -> Tensor | None:
         if not self.rounding or self.batch_shape or self.requires_grad:
             return None
-        return from_lattice(self._with_slopes, self.prior.scaling, X, self.rounding)
+
+        def with_slopes(nodes: Tensor) -> tuple[Tensor, Tensor]:
+            pieces = nodes.split(self._cached_rows(Rows(nodes)))
+            values, slopes = zip(*map(self._with_slopes, pieces), strict=True)
+            return torch.cat(values), torch.cat(slopes)
+
+        return from_lattice(with_slopes, self.prior.scaling, X, self.rounding)
 
     @torch.inference_mode(False)
     @torch.enable_grad()

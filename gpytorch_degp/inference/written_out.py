@@ -18,7 +18,7 @@ from ..data.dataset import Dataset
 from ..kernels.covariance import Pairing
 from ..kernels.radial import is_in_forward_mode
 from ..kernels.warps import AsinhWarp
-from ..operators.rows import Rows
+from ..operators.rows import Rows, piece_size
 from ..prior.means import is_constant
 from ..prior.prior import Prior
 from .smoothing import FLOOR, TOLERATED
@@ -30,6 +30,7 @@ PointMean = Callable[[NDArray], tuple[float, NDArray]]
 """From a point, `(d,)`, to the value and the gradient there."""
 
 LATTICE = 2.0**-12  # of the range; a trapezoid misses about the cube of that
+TABLES = 16  # as large as the gaps, that `_pairs` holds at once
 TERMS = {"additive", "rough", "subspace", "bowl", "tail", "metric", "product"}
 
 
@@ -114,6 +115,9 @@ class WrittenOut:
 
     def cross(self, X: Tensor) -> Tensor:
         """The covariances of the values at `X`, `(..., d)`, with the data's rows, `(..., N)`."""
+        most = piece_size(TABLES * self.centres.numel(), X.device)
+        if X.ndim == 2 and len(X) > most:
+            return torch.cat([self.cross(piece) for piece in X.split(most)])
         return self._at_rows(_applied(self._table, X))
 
     def among(self, X: Tensor) -> Tensor:

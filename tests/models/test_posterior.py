@@ -1,11 +1,20 @@
 """What both models promise about their posteriors."""
 
+import numpy as np
 import pytest
 import torch
 from gpytorch.kernels import MaternKernel, PeriodicKernel, RBFKernel, ScaleKernel
 from gpytorch.means import LinearMean
 
-from gpytorch_degp import Directional, Observed, Partial, Trend, WarpedKernel, gradient
+from gpytorch_degp import (
+    DerivativeGP,
+    Directional,
+    Observed,
+    Partial,
+    Trend,
+    WarpedKernel,
+    gradient,
+)
 from gpytorch_degp.inference.gaussian import Gaussian
 
 from ..helpers import (
@@ -127,6 +136,17 @@ def test_pieces_give_the_result_of_one_pass(kind, monkeypatch):
     pieces = model.posterior(X_TEST, operators=OPERATORS)
     close(pieces.mean, whole.mean)
     close(pieces.variance, whole.variance)
+
+
+@pytest.mark.parametrize("size", ["gaussian.Gaussian._cached_rows", "written_out.piece_size"])
+def test_values_in_pieces_are_those_of_one_pass(size, monkeypatch):
+    X, y, G = sample(12, 2)
+    plain_fit(model := DerivativeGP(X, y, grad=G))
+    assert model.process().rounding  # so that the mean is smoothed
+    whole = model.predict(X_TEST, return_std=True)
+    monkeypatch.setattr(f"gpytorch_degp.inference.{size}", lambda *_: 2)
+    pieces = model.predict(X_TEST, return_std=True)
+    close(torch.tensor(np.stack(pieces)), torch.tensor(np.stack(whole)), atol=1e-6)
 
 
 @KINDS
