@@ -54,8 +54,12 @@ def without_derivatives(problem: Problem, trust: Trust) -> list[Candidate]:
         return []
     if view.likelihood.is_wide or view.data.has_sums:
         return []
-    alone = from_values(problem, trust).having(trust=trust)
-    drowned = with_noise(problem, alone, {order: DROWNED for order in orders if order})
+    alone = from_values(problem, trust)
+    # Parameters that relate the fidelities could match a few values of the highest one.
+    if not problem.wanted.all() and alone.free >= problem.wanted[problem.data.orders == 0].sum():
+        return []
+    levels = {order: DROWNED for order in orders if order}
+    drowned = with_noise(problem, alone.having(trust=trust), levels)
     (fit,) = screened(problem, [replace(drowned, is_held=True)])
     return [Candidate(problem, fit, sampled=True)]
 

@@ -76,10 +76,15 @@ def test_the_covariance_agrees_with_its_formula():
 
 
 @pytest.mark.parametrize(
-    ("problem", "gain"), [(knowledge.categories, 2), (knowledge.fidelities, 30)]
+    ("problem", "seed", "gain"),
+    [
+        (knowledge.categories, 0, 2),
+        (knowledge.fidelities, 0, 30),
+        (knowledge.fidelities, 4, 30),  # the values alone match its four held-out runs, by chance
+    ],
 )
-def test_levels_learn_from_each_other(problem, gain):
-    error, coverage, without = problem(0)
+def test_levels_learn_from_each_other(problem, seed, gain):
+    error, coverage, without = problem(seed)
     assert error < without / gain and coverage >= 0.8
 
 
