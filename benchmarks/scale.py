@@ -36,6 +36,7 @@ def ridge(x: Tensor) -> Tensor:
 PROBLEMS = FUNCTIONS | {
     "waves": Function(waves, [(0, 1)] * 3),
     "creases": Function(creases, [(0, 1)] * 3),
+    "ridge-105": Function(ridge, [(-1, 1)] * 105),
     "ridge-200": Function(ridge, [(-1, 1)] * 200),
     "ridge-5000": Function(ridge, [(-1, 1)] * 5000),
 }
@@ -43,6 +44,7 @@ RUNS = {  # the problem, the number of points, and the solver
     "airfoils": [("airfoils", 42_039 - TESTED, "vecchia")],
     "million": [("waves", n, "vecchia") for n in (25_000, 250_000)],
     "wide": [("ridge-5000", 20, "cholesky"), ("ridge-200", 5000, "vecchia")],
+    "middling": [("creases", 200, "cholesky"), ("ridge-105", 25, "cholesky")],
     "smooth": [("Morris", 100, "cholesky"), *(("Morris", 500, solver) for solver in LARGE)],
     "rough": [("creases", 500, "cholesky"), *(("creases", 2000, solver) for solver in LARGE)],
 }
