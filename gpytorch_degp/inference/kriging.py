@@ -126,6 +126,11 @@ class Kriging(Solved):
             total = total + self.kernel.matrix(rows, block) @ weights
         return total
 
+    def mean_of_values(self, rows: Rows) -> Tensor:
+        quick = None if _is_for_botorch(rows) or rows.width > 1 else self._written_out
+        # Without terms in single inputs, the general way is a few matrix products.
+        return quick.values(rows.X) if quick and quick.has_single_inputs else self.mean(rows)
+
     def explained(self, rows: Rows) -> Factors:
         quick = self._written_out_for(rows) if _is_for_botorch(rows) else None
         return (self._quickly(quick, rows.X) if quick else self._crossed(rows))[1]

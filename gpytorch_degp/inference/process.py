@@ -55,6 +55,10 @@ class Process(Gaussian):
     def traceable(self) -> "Process":
         """The same process, whose mean and variance take the same steps for any points."""
 
+    def mean_of_values(self, rows: Rows) -> Tensor:
+        """`mean` where it is no step towards a derivative, and so may round in another way."""
+        return self.mean(rows)
+
     def condition(self, rows: Rows, values: Tensor, variances: Tensor) -> "Process":
         """Given `values`, `(..., size)`. Those and their `variances` are NaN where unknown."""
         stated = variances * self.prior.noise.stated_inflation

@@ -44,7 +44,7 @@ class _Transformed(Wrapper):
 
     def mean(self, rows: Rows) -> Tensor:
         if rows.are_values:
-            return self._of_values(self.base.mean(rows))[0]
+            return self._of_values(self.base.mean_of_values(rows))[0]
         return self._restored(self.base.mean, rows)
 
     def moments(self, rows: Rows) -> tuple[Tensor, Tensor]:
@@ -143,7 +143,7 @@ class Unwarped(_Transformed):
 
     def quantile(self, rows: Rows, mean: Tensor, reach: Tensor, noise: Tensor) -> Tensor:
         """Values follow g, which keeps them in its range; derivatives are normal."""
-        centre = self.base.in_pieces(self.base.mean, Rows(rows.X))[..., None]
+        centre = self.base.in_pieces(self.base.mean_of_values, Rows(rows.X))[..., None]
         is_value = (rows.value_part() == 1) & (~rows.summed if isinstance(rows, Sums) else True)
         slope, lift = self.output.linearised(centre)[1], torch.as_tensor(self.output.lift)
         output = self.output._replace(lift=(lift - noise / slope**2).clamp_min(0))

@@ -92,6 +92,7 @@ class WrittenOut:
         self.factors = [share, -(length**-2)] if form.product else []
         heights, lengths = terms.additive.singles(main)
         self.singles = [size * heights, -(lengths**-2)] if form.additive else []
+        self.has_single_inputs = bool(self.factors or self.singles)
 
         self.centres, self.stretch = self._warped(data.points)
         self.places = data.point * (data.dim + 1) + data.axes + 1
@@ -115,9 +116,8 @@ class WrittenOut:
 
     def cross(self, X: Tensor) -> Tensor:
         """The covariances of the values at `X`, `(..., d)`, with the data's rows, `(..., N)`."""
-        most = piece_size(TABLES * self.centres.numel(), X.device)
-        if X.ndim == 2 and len(X) > most:
-            return torch.cat([self.cross(piece) for piece in X.split(most)])
+        if X.ndim == 2 and len(X) > self._most_points:
+            return torch.cat([self.cross(piece) for piece in X.split(self._most_points)])
         return self._at_rows(_applied(self._table, X))
 
     def among(self, X: Tensor) -> Tensor:
@@ -177,11 +177,26 @@ class WrittenOut:
         """`steady_mean`, with its rounding error as it comes."""
         (w, stretch), (heights, rays) = self._warped(X), self.weights
         pairs = self._pairs(w[..., None, :] - self.centres)
-        value = ((heights * pairs.value).sum(-1) - (rays * pairs.slope).sum(-1)).sum(-1)
         slope = stretch * self._pulled(pairs, heights, rays).sum(-2)
         if self.bowl:
             slope = slope + (self.bowl[0] + self.bowl[1] * self._scaled(X)) / self.width
-        return self.mean(X) + value, slope
+        return self.mean(X) + self._shift(pairs), slope
+
+    def values(self, X: Tensor) -> Tensor:
+        """`plain_mean` without its gradient, `(n, d)` → `(n,)`."""
+        pieces = self._warped(X)[0][:, None].split(self._most_points)
+        shifts = [self._shift(self._pairs(w - self.centres, curved=False)) for w in pieces]
+        return self.mean(X) + torch.cat(shifts)
+
+    @property
+    def _most_points(self) -> int:
+        """Whose tables stay in the cache."""
+        return piece_size(TABLES * self.centres.numel(), self.centres.device)
+
+    def _shift(self, pairs: _Pairs) -> Array:
+        """Of the mean from the prior's, by the data."""
+        heights, rays = self.weights
+        return ((heights * pairs.value).sum(-1) - (rays * pairs.slope).sum(-1)).sum(-1)
 
     def _table(self, X: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """With the value and the gradient at each of the data's points, `(..., n, 1 + d)`."""
@@ -255,7 +270,8 @@ class WrittenOut:
             found = [a + b for a, b in zip(found, terms, strict=True)] if found else terms
         return found
 
-    def _pairs(self, gaps: Array) -> _Pairs:
+    def _pairs(self, gaps: Array, curved: bool = True) -> _Pairs:
+        """Without their `diagonal`, unless `curved`."""
         of_h, of_q, diagonal = self._bent(gaps), None, 0
         ends = self._profile((of_h * gaps).sum(-1)[..., None] / 2)
         if self.factors:
@@ -265,14 +281,15 @@ class WrittenOut:
             factors = bells + (1 - share)
             parts, product = bells / factors, factors.prod(-1)[..., None]
             of_q, ends = parts * pulls, [product * end for end in ends]
-            diagonal = ends[0] * (of_q * (pulls - of_q) + parts * rate)
+            diagonal = ends[0] * (of_q * (pulls - of_q) + parts * rate) if curved else 0
         value, slope = ends[0], ends[1] * of_h
         slope = slope if of_q is None else slope + ends[0] * of_q
         for height, rate in zip(*self.singles, strict=True):
             pulls = rate * gaps
             bells = height * self.xp.exp(pulls * gaps / 2)
             value, slopes = value + bells.sum(-1)[..., None], bells * pulls
-            slope, diagonal = slope + slopes, diagonal + slopes * pulls + bells * rate
+            slope = slope + slopes
+            diagonal = diagonal + slopes * pulls + bells * rate if curved else 0
         return _Pairs(value, slope, ends, of_h, of_q, diagonal)
 
     def _pulled(self, pairs: _Pairs, heights: Array, rays: Array) -> Array:

@@ -54,6 +54,15 @@ def test_it_is_the_posterior_in_numpy(name):
     assert (model.process().point_mean is not None) == is_written_out
 
 
+@pytest.mark.parametrize("name", DEFAULT_KERNEL)
+def test_the_mean_of_many_values_equals_the_general_one(name, monkeypatch):
+    monkeypatch.setattr("gpytorch_degp.inference.kriging.FEW_STEPS", 0)
+    monkeypatch.setattr("gpytorch_degp.inference.written_out.piece_size", lambda *_: 3)
+    X = points_for(model := made(name))
+    general = model.posterior(X, operators=[Partial(), Partial(0)]).mean[:, :1]
+    close(model.posterior(X).plain_mean, general, 0, 1e-9)
+
+
 @pytest.mark.parametrize("name", [*DEFAULT_KERNEL, "span", "directions"])
 def test_the_quick_posterior_of_values_equals_the_general_one(name):
     X, y, G = sample(5, 2)
