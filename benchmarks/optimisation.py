@@ -167,7 +167,9 @@ def main() -> None:
             options = name, "--json", f"--seeds={len(seeds)}"
             found = {commit: in_release(commit, "benchmarks.optimisation", *options)}
         else:
-            found = {m: [run(LOOPS[name], m, seed) for seed in seeds] for m in (OURS, PEER)}
+            # In turns, so that a drift in the machine's speed meets both.
+            turns = [{m: run(LOOPS[name], m, seed) for m in (OURS, PEER)} for seed in seeds]
+            found = {m: [each[m] for each in turns] for m in (OURS, PEER)}
         for method, table in found.items():
             regrets, (_, seconds, fitting, retries) = np.array(table)[:, 0], np.mean(table, 0)
             print(

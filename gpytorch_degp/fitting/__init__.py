@@ -61,7 +61,7 @@ def fit(
         starts: How many local searches to run for the plain kernel; by default, one or two.
         start_from: A model with the same kernel and mean, such as the last one of an optimisation
             loop. There are then at most two members, or one for each of several outputs. They are
-            only refitted, unless the data has grown by 30% since they were chosen, the new data
+            only refitted, unless the data has grown by half since they were chosen, the new data
             surprises it, or `starts` is above one.
         consider: Which of `"additive"`, `"product"`, `"subspace"`, `"metric"`, `"rough"`, `"tail"`
             and `"bowl"` the members may add to the default kernel. By default, all.

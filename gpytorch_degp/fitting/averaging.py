@@ -55,8 +55,7 @@ def without_derivatives(problem: Problem, trust: Trust) -> list[Candidate]:
     if view.likelihood.is_wide or view.data.has_sums:
         return []
     alone = from_values(problem, trust)
-    # Parameters that relate the fidelities could match a few values of the highest one.
-    if not problem.wanted.all() and alone.free >= problem.wanted[problem.data.orders == 0].sum():
+    if alone.free >= problem.wanted[problem.data.orders == 0].sum():  # it could match any value
         return []
     levels = {order: DROWNED for order in orders if order}
     drowned = with_noise(problem, alone.having(trust=trust), levels)
@@ -65,11 +64,17 @@ def without_derivatives(problem: Problem, trust: Trust) -> list[Candidate]:
 
 
 def finished(problem: Problem, tried: list[Candidate], most: int | None) -> list[Candidate]:
-    """Those of `tried` that are worth averaging, or at `most` so many; the heaviest first."""
+    """Those of `tried` that are worth averaging, or at `most` so many; the heaviest first.
+
+    With no such limit the runner-up stays, however light. A lone member is too sure of itself
+    wherever its form is wrong, and only another one's disagreement can show that.
+    """
+    fewest = 1 if most else 2
     affordable = AVERAGED_ROWS // len(problem.model.data) if problem.model.method.AVERAGES else 1
-    first, *others = ranked(tried)[:most][: max(affordable, 1)]
+    first, *others = ranked(tried, fewest)[:most][: max(affordable, 1)]
     problem.progress.best = lambda: first.fit
-    leader = _with_needed_noise(_on_all_data(first, further=not others))
+    dominates = len(ranked([first, *others])) == 1
+    leader = _with_needed_noise(_on_all_data(first, further=dominates))
     if varying := _with_varying_noise(leader):
         return finished(problem, [Candidate(problem, fit, sampled=True) for fit in varying], most)
     members, orders = [leader], set(leader.structure.noisy)
@@ -83,7 +88,7 @@ def finished(problem: Problem, tried: list[Candidate], most: int | None) -> list
             members.append(
                 _on_all_data(each, start=None if noisy == each.structure.noisy else start)
             )
-    return ranked(members)
+    return ranked(members, fewest)
 
 
 def _on_all_data(

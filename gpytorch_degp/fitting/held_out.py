@@ -19,6 +19,7 @@ from ..operators.rows import piece_size
 from ..prior.noise import ROUNDING
 from ..prior.prior import Prior
 from ..prior.structure import Structure
+from ..solvers.solver import HeldOut
 from ..validation import Z_95
 from .problem import Fit, Problem
 from .training_data import TrainingData
@@ -28,6 +29,7 @@ ROWS_PER_POWER = 12  # the errors of few rows are mostly chance, so then the pow
 # Slopes' errors are usually over this times the values'. Less is no merit, as a step would give it.
 LEAST_RATIO = math.pi
 LEAST_WEIGHT = 0.1  # of the heaviest's; a lighter member is not worth its time in each prediction
+BY_CHANCE = 3.5  # standard errors; real noise hardly ever seems so smooth
 SAMPLE_ROWS = 1400  # enough to rank the members
 
 
@@ -66,6 +68,12 @@ class Candidate:
         return view.likelihood.joint.select(mask), view.data.selection(mask)
 
     @cached_property
+    def _held_out(self) -> HeldOut:
+        """For the rows of the `sample`, in the kernel's units."""
+        likelihood, rows = self._sampled
+        return self.problem.using(self.fit, lambda p: likelihood.held_out(p, self.view.folds[rows]))
+
+    @cached_property
     def misses(self) -> Tensor:
         """Each given row's error, in the user's units and in standard deviations, `(2, N)`.
 
@@ -75,9 +83,8 @@ class Candidate:
         problem, view, trust = self.problem, self.view, self.structure.trust
         result = problem.data.values.new_full((2, len(problem.data)), torch.nan)
         likelihood, rows = self._sampled
-        found = problem.using(
-            self.fit, lambda prior: _held_out(prior, likelihood, view.folds[rows])
-        )
+        held_out = self._held_out
+        found = problem.using(self.fit, lambda p: _misses(p, likelihood.data, held_out))
         result[:, view.rows[rows]] = found
         result[0, view.rows] *= view.units
         if trust.outliers or trust.odd or trust.ignored:
@@ -135,14 +142,37 @@ class Candidate:
         """max(1, z̄²) × (optimism × t/1.96)², with Student's t for n/2 degrees at n points.
 
         z̄² is the mean squared standardised error of the values or of the derivatives, whichever is
-        larger.
+        larger. It is at least 1 + `_detail`.
         """
         data, squares, rows = self.problem.data, self.misses[1].square(), self._own_rows
         kinds = [rows & (data.orders == 0), rows & (data.orders > 0)]
         kinds += [kind & self.problem.wanted for kind in kinds]
         means = [float(squares[kind].nanmean().nan_to_num(1, 1)) for kind in kinds]
         freedom = max(len(self.problem.folds[self.problem.wanted].unique()) / 2, 1)
-        return max(1.0, *means) * float(self.optimism * stdtrit(freedom, 0.975) / Z_95) ** 2
+        doubt = float(self.optimism * stdtrit(freedom, 0.975) / Z_95) ** 2
+        return max(1.0, *means, 1 + self._detail) * doubt
+
+    @property
+    def _detail(self) -> float:
+        """The part of the values' squared errors that can be no noise, over f's own variance.
+
+        In many inputs, a small smooth part of f looks like noise. But it moves a point's value in
+        proportion to (x − x̄)·(what it adds to the gradient there), which noise does not.
+        """
+        if 0 not in self.structure.noisy:
+            return 0.0
+        data, (errors, variances, misfits) = self.sample.data, self._held_out
+        noise = self.problem.using(self.fit, lambda prior: prior.system(data).noise)
+        residuals = (noise * misfits / errors).nan_to_num()  # the data less the posterior mean
+        slopes, values = data.axes >= 0, variances.isfinite() & (data.orders == 0)
+        arms = (data.points - data.points.mean(0))[data.point[slopes], data.axes[slopes]]
+        rises = errors.new_zeros(len(data.points))
+        rises = rises.index_add(0, data.point[slopes], arms * residuals[slopes])[data.point]
+        z, u = ((each / variances.sqrt())[values] for each in (errors, rises))
+        explained = (z @ u).clamp_min(0) ** 2 / (u @ u)
+        by_chance = BY_CHANCE**2 * (z @ z - explained) / len(z)
+        share = (1 - noise / variances)[values].sum()
+        return float(((explained - by_chance) / share).nan_to_num(0, 0, 0))
 
     @cached_property
     def _own_rows(self) -> Tensor:
@@ -157,10 +187,11 @@ def scores(candidates: list[Candidate]) -> list[float]:
     return [0.0 if e == min(errors) else -power * math.log(e / min(errors)) for e in errors]
 
 
-def ranked(candidates: list[Candidate]) -> list[Candidate]:
-    """Those that are worth averaging, the heaviest first."""
+def ranked(candidates: list[Candidate], fewest: int = 1) -> list[Candidate]:
+    """Those that are worth averaging, or the `fewest` best; the heaviest first."""
     pairs = sorted(zip(scores(candidates), candidates, strict=True), key=lambda pair: -pair[0])
-    return [each for score, each in pairs if score >= math.log(LEAST_WEIGHT)]
+    heavy = sum(score >= math.log(LEAST_WEIGHT) for score, _ in pairs)
+    return [each for _, each in pairs[: max(heavy, fewest)]]
 
 
 def weights(candidates: list[Candidate]) -> list[float]:
@@ -169,9 +200,9 @@ def weights(candidates: list[Candidate]) -> list[float]:
     return [each / sum(found) for each in found]
 
 
-def _held_out(prior: Prior, likelihood: Likelihood, folds: Tensor) -> Tensor:
-    """`misses` for the rows of `likelihood`, in their units."""
-    data, (errors, variances, _) = likelihood.data, likelihood.held_out(prior, folds)
+def _misses(prior: Prior, data: Dataset, held_out: HeldOut) -> Tensor:
+    """`misses` for the rows of `data`, in their units."""
+    errors, variances, _ = held_out
     standard = errors / variances.sqrt()
     if prior.output_warp is not None:
         given, given_slope = prior.output.forward(data)

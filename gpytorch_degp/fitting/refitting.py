@@ -14,7 +14,7 @@ from .slopes import bowl_of
 from .starts import exact, optional_noise, simplest, with_term
 from .training import REFIT, trained
 
-GROWTH = 1.3  # with this many times the points, forms that were out of reach may now show
+GROWTH = 1.5  # with this many times the points, forms that were out of reach may now show
 SURPRISE = 10.0  # standard deviations of the new rows; sound ones stay well within that
 
 

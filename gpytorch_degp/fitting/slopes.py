@@ -11,6 +11,7 @@ from ..prior.terms.subspace import MAX_RANK
 MAX_RATIO = 1e4  # between two lengthscales that the slopes suggest; a zero slope suggests infinity
 CLEAR_GAP = 4.0  # between two eigenvalues; random gradients rarely show that
 POINTS_PER_DIRECTION = 3  # fewer gradients lie near a few directions by chance
+DAMPINGS = [0.88**k for k in range(150)]  # as shares of the largest squared singular value
 BOWL_SHARE = 0.5  # of the gradients' variation, that a bowl must explain to be worth a trial
 
 
@@ -37,13 +38,13 @@ def leading_directions(data: Dataset, span: Tensor) -> tuple[Tensor, int, float]
         the size of the slopes in other directions, as a share of the whole.
     """
     slopes = data.gradients() * span
-    slopes = slopes[slopes.isfinite().any(-1)].nan_to_num()
-    sizes = slopes.square().mean(0).sqrt()
-    active = sizes > sizes.nan_to_num().max() / MAX_RATIO
+    slopes = slopes[slopes.isfinite().any(-1)]
+    sizes = slopes.square().nanmean(0).sqrt().nan_to_num()
+    active = sizes > sizes.max() / MAX_RATIO
     most = min(MAX_RANK, int(active.sum()) - 1, len(slopes) // POINTS_PER_DIRECTION)
     if most < 1:
         return None
-    _, singular, vectors = torch.linalg.svd(slopes * active / sizes.where(active, 1), False)
+    _, singular, vectors = torch.linalg.svd(_completed((slopes / sizes).where(active, 0)), False)
     energy = (singular / singular.norm()).square().clamp_min(MAX_RATIO**-4)
     gap, index = (energy[:most] / energy[1 : most + 1]).max(0)
     if gap < CLEAR_GAP:
@@ -57,6 +58,9 @@ def leading_directions(data: Dataset, span: Tensor) -> tuple[Tensor, int, float]
 
 def spanning_axes(data: Dataset, span: Tensor) -> list[int] | None:
     """If f varies along a few directions only, as many inputs, whose slopes give all the others."""
+    given = data.gradients().isfinite()
+    if (given.any(-1, keepdim=True) & given.any(0) & ~given).any():  # filling in proves nothing
+        return None
     found = leading_directions(data, span)
     if found is None or found[2] > ROUNDING:
         return None
@@ -74,6 +78,19 @@ def bowl_of(data: Dataset) -> Tensor | None:
     if not left * (free + 1) < (1 - BOWL_SHARE) * free * dg.square().nansum():
         return None
     return torch.stack([(slopes - curvature * x).nanmean(0).nan_to_num(), curvature])
+
+
+def _completed(table: Tensor) -> Tensor:
+    """With each NaN filled in so that the rank is low. A zero there would hide any subspace.
+
+    Each round takes the missing entries from an SVD whose small values are damped, ever less.
+    """
+    missing, filled = table.isnan(), table.nan_to_num()
+    for damping in DAMPINGS if missing.any() else ():
+        left, singular, right = torch.linalg.svd(filled, False)
+        kept = singular**3 / (singular**2 + damping * singular[0] ** 2)
+        filled = (left * kept @ right).where(missing, table)
+    return filled
 
 
 def _signed(vectors: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from ..kernels.combinations import Scaled, Sum
 from ..kernels.covariance import Covariance
 from ..operators.rows import Rows
 from ..solvers.solver import Factors
-from .gaussian import Joint
+from .gaussian import Joint, Marginals
 from .process import HeldOutValues, Paths, Process, Wrapper
 from .written_out import PointMean
 
@@ -74,13 +74,17 @@ class Average(Wrapper):
         return self._sum([each.noise(rows, stated_too) for each in self.members])
 
     def quantile(self, rows: Rows, mean: Tensor, reach: Tensor, noise: Tensor) -> Tensor:
-        """That of a normal, with its reach skewed as the members skew theirs on average."""
-        both = (each.in_pieces(each.stacked_moments, rows) for each in self.members)
-        means, variances = zip(*((m, v + noise) for m, v in map(rows.unflatten, both)), strict=True)
-        shares = [(own / self._spread(means, variances)).sqrt() for own in variances]
-        triples = zip(self.members, means, shares, strict=True)
-        skewed = self._sum([each.quantile(rows, m, s * reach, noise) - m for each, m, s in triples])
-        return mean + skewed / self._sum(shares)
+        own, variance = rows.unflatten(self.in_pieces(self.stacked_moments, rows))
+        return mean - own + self.marginals(rows, reach / (variance + noise).sqrt(), noise).quantiles
+
+    def marginals(self, rows: Rows, z: Tensor, noise: Tensor) -> Marginals:
+        """A quantile is that of a normal, with its reach skewed as the members' is on average."""
+        found = [each.marginals(rows, z, noise) for each in self.members]
+        means, variances, _ = zip(*found, strict=True)
+        mean, variance = self._sum(means), self._spread(means, variances)
+        reach = self._sum([each.quantiles - each.mean for each in found])
+        share = self._sum([(own / variance).sqrt() for own in variances])
+        return Marginals(mean, variance, mean + reach / share)
 
     def sample_paths(self, shape: torch.Size) -> Paths:
         """Each comes from one member, which is drawn by its weight."""

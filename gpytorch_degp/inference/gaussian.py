@@ -23,6 +23,14 @@ class Joint(NamedTuple):
     prior: Tensor  # (..., m): the variances without data, which set the rounding error
 
 
+class Marginals(NamedTuple):
+    """Of k operators at n points."""
+
+    mean: Tensor  # (..., n, k)
+    variance: Tensor  # (..., n, k)
+    quantiles: Tensor  # with any dimensions of their probabilities in front
+
+
 class Gaussian(ABC):
     """An immutable normal distribution over functions.
 
@@ -94,6 +102,12 @@ class Gaussian(ABC):
         """The quantile that a normal would have at `mean` + `reach`, with that `noise` in it."""
         return mean + reach
 
+    def marginals(self, rows: Rows, z: Tensor, noise: Tensor) -> Marginals:
+        """With that `noise`, and with the quantiles that a normal has `z` deviations out."""
+        mean, variance = rows.unflatten(self.in_pieces(self.stacked_moments, rows))
+        variance = variance + noise
+        return Marginals(mean, variance, self.quantile(rows, mean, z * variance.sqrt(), noise))
+
     def steady_values(self, X: Tensor) -> Tensor | None:
         """The mean as `from_lattice` gives it, `(3, ..., n)`; `None` if the plain one will do."""
         return None
@@ -102,7 +116,7 @@ class Gaussian(ABC):
         """`fn`, which gives `(..., size)`, with bounded working memory."""
         whole = rows if self.batch_shape else rows.unbatched()
         result, start = rows.X.new_empty(0), 0
-        for piece in whole.split(self._cached_rows(whole)):
+        for piece in whole.split(self._rows_at_once(whole)):
             part = fn(piece)
             # One array, filled in place: small results between freed pieces fragment the heap.
             result = result if start else part.new_empty(*part.shape[:-1], whole.size)
@@ -110,7 +124,7 @@ class Gaussian(ABC):
             start += piece.size
         return result if self.batch_shape else result.unflatten(-1, (*rows.batch_shape, rows.size))
 
-    def _cached_rows(self, rows: Rows) -> int:
+    def _rows_at_once(self, rows: Rows) -> int:
         """Fewer than `piece_rows`, as a kernel is twice as quick while its tables fit the cache."""
         most = self.piece_rows(rows)
         return min(most, max(most // 4, SOLVED_TOGETHER))

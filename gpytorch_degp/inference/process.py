@@ -70,7 +70,7 @@ class Process(Gaussian):
             return None
 
         def with_slopes(nodes: Tensor) -> tuple[Tensor, Tensor]:
-            pieces = nodes.split(self._cached_rows(Rows(nodes)))
+            pieces = nodes.split(self._rows_at_once(Rows(nodes)))
             values, slopes = zip(*map(self._with_slopes, pieces), strict=True)
             return torch.cat(values), torch.cat(slopes)
 

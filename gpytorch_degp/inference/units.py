@@ -18,7 +18,7 @@ from ..operators.calculus import Function, chain_rule, elementwise_derivatives, 
 from ..operators.rows import Rows, Slot
 from ..operators.sums import Sums
 from ..solvers.solver import Factors
-from .gaussian import Joint
+from .gaussian import Joint, Marginals
 from .process import HeldOutValues, Paths, Process, Wrapper
 from .written_out import PointMean
 
@@ -145,10 +145,22 @@ class Unwarped(_Transformed):
         """Values follow g, which keeps them in its range; derivatives are normal."""
         centre = self.base.in_pieces(self.base.mean_of_values, Rows(rows.X))[..., None]
         is_value = (rows.value_part() == 1) & (~rows.summed if isinstance(rows, Sums) else True)
+        values = self._reached(centre, torch.where(is_value, reach, 0), noise)
+        return torch.where(is_value, values, mean + reach)
+
+    def marginals(self, rows: Rows, z: Tensor, noise: Tensor) -> Marginals:
+        if not rows.are_values:
+            return super().marginals(rows, z, noise)
+        centre, variance = rows.unflatten(self.base.in_pieces(self.base.stacked_moments, rows))
+        mean, slope = self._of_values(centre)
+        variance = slope**2 * variance + noise
+        return Marginals(mean, variance, self._reached(centre, z * variance.sqrt(), noise))
+
+    def _reached(self, centre: Tensor, reach: Tensor, noise: Tensor) -> Tensor:
+        """g, as far from `centre` as its tangent must go to rise by `reach`."""
         slope, lift = self.output.linearised(centre)[1], torch.as_tensor(self.output.lift)
         output = self.output._replace(lift=(lift - noise / slope**2).clamp_min(0))
-        steps = torch.where(is_value, reach, 0) / slope
-        return torch.where(is_value, output.inverse(centre + steps), mean + reach)
+        return output.inverse(centre + reach / slope)
 
     def _restored(self, latent: Paths, rows: Rows) -> Tensor:
         table = _composition(self.output.inverse, latent, rows.terms, 0)(rows.terms)

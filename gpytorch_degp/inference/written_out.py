@@ -6,6 +6,7 @@ it thousands of times. These formulas take tensors, or the quicker NumPy arrays 
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,7 +119,7 @@ class WrittenOut:
         """The covariances of the values at `X`, `(..., d)`, with the data's rows, `(..., N)`."""
         if X.ndim == 2 and len(X) > self._most_points:
             return torch.cat([self.cross(piece) for piece in X.split(self._most_points)])
-        return self._at_rows(_applied(self._table, X))
+        return self._at_rows(_applied(partial(self._table, curved=X.requires_grad), X))
 
     def among(self, X: Tensor) -> Tensor:
         """Those of the values with each other, `(..., q, d)` → `(..., q, q)`."""
@@ -198,15 +199,18 @@ class WrittenOut:
         heights, rays = self.weights
         return ((heights * pairs.value).sum(-1) - (rays * pairs.slope).sum(-1)).sum(-1)
 
-    def _table(self, X: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """With the value and the gradient at each of the data's points, `(..., n, 1 + d)`."""
+    def _table(self, X: Tensor, curved: bool = True) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """With the value and the gradient at each of the data's points, `(..., n, 1 + d)`.
+
+        Its own gradient, which comes second, needs `curved`.
+        """
 
         def gradient(of_table: Tensor) -> Tensor:
             rays = of_table[..., 1:] * self.stretch
             return stretch * self._pulled(pairs, of_table[..., :1], rays).sum(-2)
 
         w, stretch = self._warped(X)
-        pairs = self._pairs(w[..., None, :] - self.centres)
+        pairs = self._pairs(w[..., None, :] - self.centres, curved)
         return torch.cat([pairs.value, pairs.slope * -self.stretch], -1), gradient
 
     def _matrix(self, X: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

@@ -216,9 +216,9 @@ class _Independent(GPyTorchPosterior):
     def distribution(self) -> MultivariateNormal:  # type: ignore[override]
         """Column by column, in blocks, as BoTorch's cached roots need it."""
         n, k = self._parts[0]._rows.shape
-        order = torch.arange(n * k, device=self.device).view(n, k).mT.flatten()
-        blocks = (p.distribution.covariance_matrix[..., order[:, None], order] for p in self._parts)
-        stacked = DenseLinearOperator(torch.stack(torch.broadcast_tensors(*blocks), -3))
+        blocks = torch.broadcast_tensors(*(p.distribution.covariance_matrix for p in self._parts))
+        table = torch.stack(blocks, -3).unflatten(-1, (n, k)).unflatten(-3, (n, k))
+        stacked = DenseLinearOperator(table.mT.transpose(-4, -3).flatten(-2).flatten(-3, -2))
         return JointNormal(self.mean, BlockDiagLinearOperator(stacked), interleaved=False)
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..arguments.arrays import is_transformed
-from ..inference.gaussian import Gaussian
+from ..inference.gaussian import Gaussian, Marginals
 from ..operators.rows import Rows
 from ..solvers.cholesky import JITTER, factorise
 from ..solvers.memory import require_memory
@@ -134,11 +134,14 @@ class Posterior(GPyTorchPosterior):
 
     def quantile(self, value: Tensor) -> Tensor:
         """The marginal quantiles: `(..., n, k)` for one probability, or `(Q, ..., n, k)` for Q."""
-        z = torch.special.ndtri(torch.as_tensor(value, device=self._device).double()).squeeze()
-        mean, variance = self.moments
-        reach = z.view(*z.shape, *[1] * mean.ndim) * variance.sqrt()
+        return self.marginals(value).quantiles
+
+    def marginals(self, probabilities: Tensor) -> Marginals:
+        """`moments` and `quantile`, for the work of one."""
+        z = torch.special.ndtri(torch.as_tensor(probabilities, device=self._device).double())
+        z = z.view(*z.squeeze().shape, *[1] * (len(self._batch) + 2))
         with torch.set_grad_enabled(self._tracked):
-            return self._process.quantile(self._rows, mean, reach, self.noise)
+            return self._process.marginals(self._rows, z, self.noise)
 
     def rsample(self, sample_shape: torch.Size | None = None) -> Tensor:
         return self._in_range(super().rsample(sample_shape))

@@ -112,14 +112,13 @@ class Limits:
             skewed: Whether to measure those towards the limit, by a far quantile.
         """
         posteriors = [model.posterior(X) for model in self.models]
-        both = torch.cat([torch.stack(each.moments) for each in posteriors], -1)
-        means, variances = both.numpy(force=True)
+        tails = torch.tensor(ndtr([-SURE, SURE]))
+        found = (p.marginals(tails) if skewed else p.moments for p in posteriors)
+        parts = (torch.cat(same, -1).numpy(force=True) for same in zip(*found, strict=True))
+        means, variances, *quantiles = parts
         reach = np.sqrt(variances)
         if skewed:
-            tails = torch.cat(
-                [p.quantile(both.new_tensor(ndtr([-SURE, SURE]))) for p in posteriors], -1
-            )
-            low, high = np.abs(tails.numpy(force=True) - means) / SURE
+            low, high = np.abs(quantiles[0] - means) / SURE
             rises = (means - self.upper > self.lower - means) == (self.margins(means) < 0)
             reach = np.where(rises, high, low)
         return means, self.caution * np.hypot(reach, self.doubt).clip(1e-300) / self._spreads

@@ -102,3 +102,43 @@ def test_both_moments_at_once_are_the_mean_and_the_variance():
     quiet_fit(model := DerivativeGP(X, y, grad=G))
     posterior = model.posterior(uniform(4, 3, 2, seed=1), observation_noise=True)
     close(torch.stack(posterior.moments), torch.stack([posterior.mean, posterior.variance]), 1e-7)
+
+
+def test_the_runner_up_warns_of_kinks_that_the_leader_cannot_see():
+    def f(X):
+        return ((4 * X - 2).abs() + tensor([0, 1, 4])).prod(-1)
+
+    (X, y, G), (test, truth, _) = sample(24, 3, f=f), sample(400, 3, 1, f)
+    report = quiet_fit(model := DerivativeGP(X, y, grad=G), consider=["additive", "rough"])
+
+    def coverage():
+        mean, std = (part[:, 0] for part in moments(model, test))
+        return ((mean - truth).abs() < 2 * std).double().mean()
+
+    assert len(report.weights) == 2 and report.weights[1][1] < 0.01
+    of_both, model.record.others = coverage(), ()
+    assert of_both > coverage() + 0.04
+
+
+def test_a_smooth_residual_that_passes_for_noise_widens_the_intervals():
+    W = normal(50, 2) / torch.arange(1, 51)[:, None] ** 0.7
+
+    def scale(is_shuffled):
+        X, y, G = sample(20, 50, f=lambda X: ((X - 0.5) @ W).sin().sum(-1))
+        _, more, slopes = sample(20, 50, f=lambda X: 0.02 * (X * X.roll(1, -1)).sum(-1))
+        model = DerivativeGP(X, y + (more.flip(0) if is_shuffled else more), grad=G + slopes)
+        report = quiet_fit(model, consider=(), require=["subspace"])
+        assert 0 in model.structure.noisy
+        return report.variance_scale
+
+    assert scale(False) > 2 * scale(True)
+
+
+def test_missing_slopes_hide_no_subspace():
+    def f(X):
+        return (4 * X @ torch.linspace(1, 0.3, 6).double()).sin()
+
+    (X, y, G), (test, truth, _) = sample(14, 6, f=f), sample(200, 6, 1, f)
+    G[uniform(14, 6, seed=2) < 0.3] = torch.nan
+    quiet_fit(model := DerivativeGP(X, y, grad=G), consider=["subspace"])
+    assert model.structure.form.subspace == 1 and rmse(model, test, truth) < 1e-2 * truth.std()

@@ -138,7 +138,7 @@ def test_pieces_give_the_result_of_one_pass(kind, monkeypatch):
     close(pieces.variance, whole.variance)
 
 
-@pytest.mark.parametrize("size", ["gaussian.Gaussian._cached_rows", "written_out.piece_size"])
+@pytest.mark.parametrize("size", ["gaussian.Gaussian._rows_at_once", "written_out.piece_size"])
 def test_values_in_pieces_are_those_of_one_pass(size, monkeypatch):
     X, y, G = sample(12, 2)
     plain_fit(model := DerivativeGP(X, y, grad=G))
