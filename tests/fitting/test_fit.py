@@ -192,7 +192,7 @@ def test_a_kernel_assigned_later_is_as_if_given():
 
 
 def test_a_refit_keeps_the_structure_until_the_data_calls_for_a_search():
-    points, values, slopes = sample(20, 2)
+    points, values, slopes = sample(21, 2)
     earlier = fitted("full", points[:14], values[:14], grad=slopes[:14])
 
     def refit(n, values=values):
@@ -202,7 +202,7 @@ def test_a_refit_keeps_the_structure_until_the_data_calls_for_a_search():
     model, report = refit(15)
     assert model.structure in [each.structure for _, each in earlier.members()]
     assert model.record.searched_points == 14 and report.evaluations <= 4 * len(earlier.members())
-    assert refit(20)[0].record.searched_points == 20
+    assert refit(21)[0].record.searched_points == 21
     with pytest.warns(DistrustWarning, match="row 14"):
         refit(15, values.index_fill(0, torch.tensor(14), 50))
 
