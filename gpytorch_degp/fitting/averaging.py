@@ -66,7 +66,7 @@ def without_derivatives(problem: Problem, trust: Trust) -> list[Candidate]:
 def finished(problem: Problem, tried: list[Candidate], most: int | None) -> list[Candidate]:
     """Those of `tried` that are worth averaging, or at `most` so many; the heaviest first.
 
-    With no such limit the runner-up stays, however light. A lone member is too sure of itself
+    With no such limit the runner-up stays, even if light. A lone member is too sure of itself
     wherever its form is wrong, and only another one's disagreement can show that.
     """
     fewest = 1 if most else 2

@@ -29,6 +29,7 @@ ROWS_PER_POWER = 12  # the errors of few rows are mostly chance, so then the pow
 # Slopes' errors are usually over this times the values'. Less is no merit, as a step would give it.
 LEAST_RATIO = math.pi
 LEAST_WEIGHT = 0.1  # of the heaviest's; a lighter member is not worth its time in each prediction
+FAINTEST = ROUNDING**2  # the same for the runner-up, whose disagreement then adds only rounding
 BY_CHANCE = 3.5  # standard errors; real noise hardly ever seems so smooth
 SAMPLE_ROWS = 1400  # enough to rank the members
 
@@ -190,8 +191,8 @@ def scores(candidates: list[Candidate]) -> list[float]:
 def ranked(candidates: list[Candidate], fewest: int = 1) -> list[Candidate]:
     """Those that are worth averaging, or the `fewest` best; the heaviest first."""
     pairs = sorted(zip(scores(candidates), candidates, strict=True), key=lambda pair: -pair[0])
-    heavy = sum(score >= math.log(LEAST_WEIGHT) for score, _ in pairs)
-    return [each for _, each in pairs[: max(heavy, fewest)]]
+    least = [math.log(FAINTEST if i < fewest else LEAST_WEIGHT) for i in range(len(pairs))]
+    return [each for (score, each), limit in zip(pairs, least, strict=True) if score >= limit]
 
 
 def weights(candidates: list[Candidate]) -> list[float]:

@@ -59,7 +59,7 @@ def leading_directions(data: Dataset, span: Tensor) -> tuple[Tensor, int, float]
 def spanning_axes(data: Dataset, span: Tensor) -> list[int] | None:
     """If f varies along a few directions only, as many inputs, whose slopes give all the others."""
     given = data.gradients().isfinite()
-    if (given.any(-1, keepdim=True) & given.any(0) & ~given).any():  # filling in proves nothing
+    if (given[given.any(-1)] != given.any(0)).any():  # slopes that are filled in prove nothing
         return None
     found = leading_directions(data, span)
     if found is None or found[2] > ROUNDING:
