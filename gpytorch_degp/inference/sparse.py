@@ -45,7 +45,7 @@ class Sparse(Gaussian):
         A = self._whitened(self.kernel.matrix(rows, self.inducing))
         return [(A, A), (-(spread := A @ self.C), spread)]
 
-    def marginals(self, rows: Rows, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    def chosen_moments(self, rows: Rows, chosen: Tensor) -> tuple[Tensor, Tensor]:
         """`moments` of just the `chosen` ones of unbatched rows, by their numbers."""
         cross, prior = self.kernel.matrix(rows, self.inducing), self.kernel.diagonal(rows)[chosen]
         A = self._whitened(cross if len(chosen) == rows.size else cross[chosen])

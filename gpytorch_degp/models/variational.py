@@ -340,7 +340,7 @@ class _Strategy(VariationalStrategy):
             variational_inducing_covar.root.to_dense(),
             self.jitter_val,
         )
-        means, variances = zip(*(process.marginals(*block) for block in blocks), strict=True)
+        means, variances = zip(*(process.chosen_moments(*block) for block in blocks), strict=True)
         return _marginals(torch.cat(means), torch.cat(variances))
 
 

@@ -106,6 +106,8 @@ def test_it_is_a_botorch_model_whose_derivatives_are_those_of_its_mean():
     for acquisition in LogExpectedImprovement(model, 8e3), qLogNoisyExpectedImprovement(model, X):
         points = (X[:, None] + 1).requires_grad_()
         assert torch.autograd.grad(acquisition(points).sum(), points)[0].abs().min() > 0
+    found = model.posterior(X)
+    close(found.quantile(torch.tensor(0.975)), found.mean + 1.96 * found.variance.sqrt(), 0, 1e-4)
     in_training, in_eval = model.train()(X), model.eval()(X)
     close(in_training.mean.double(), in_eval.mean, 0, 1e-4)
     close(in_training.variance.double(), in_eval.covariance_matrix.diagonal(), 0, 0.02)
