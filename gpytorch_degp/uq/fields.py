@@ -104,15 +104,18 @@ class FieldStudy(Study):
 def field_moments(field: FieldGP, inputs: Inputs, samples: int, seed: int) -> FieldMoments:
     study = FieldStudy(field, inputs, samples, seed)
     X, r = study.designs()[:, 0], len(study.basis)
-    modes, drawn = study.mean(X), study.with_errors(X[0, :DRAWN_POINTS])
-    mean = Estimate.of(modes.mean(1) @ study.basis.numpy(force=True), np.zeros((1, 1)))
+    drawn = study.with_errors(X[0, :DRAWN_POINTS])
+    # One design at a time, since a field may have hundreds of modes.
+    found = [(modes.mean(0), _covariance(modes)) for modes in map(study.mean, X)]
+    means, covariances = map(np.stack, zip(*found, strict=True))
+    mean = Estimate.of(means @ study.basis.numpy(force=True), np.zeros((1, 1)))
     surrogate = np.sqrt(np.mean(drawn.mean(0)[r:] ** 2)) * study.spreads.numpy(force=True)
     mean = Estimate(study.centre + mean.value, surrogate, mean.sampling_std, field.outputs)
 
     def result(forms: NDArray) -> NDArray:
         return np.concatenate([variance := forms.clip(0), np.sqrt(variance)], -2)
 
-    forms = _covariance(modes)[:, None], _covariance(drawn)[None]
+    forms = covariances[:, None], _covariance(drawn)[None]
     parts = study.by_output(*forms, result).swapaxes(0, 1)
     return FieldMoments(mean, *(Estimate(a, b, c, field.outputs) for a, b, c in parts))
 
