@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# The package runs on later versions too, but onnxruntime and smt have no builds for them yet.
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Python compiles what it imports, once, which is far less than pip would compile.
@@ -21,6 +22,7 @@ docs: $(VENV)/dev.installed
 	$(BIN)/sphinx-build -W --keep-going -q docs docs/_build
 
 # Runs in your own Python, which must have CUDA and the dev extra.
+gpu: PYTHON = python3
 gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'this torch sees no GPU'"
 	$(PYTHON) -m pytest -q tests/devices/test_main_paths.py

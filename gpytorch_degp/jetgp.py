@@ -134,7 +134,7 @@ def _derivatives(der_indices: Any, locations: Any, n: int) -> list[_Derivative]:
             for group in ([] if der_indices is None else der_indices)
             for pairs in group
         ]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(
             f"der_indices is {der_indices}; expected groups of derivatives, each a list of "
             "[index, order] pairs, such as [[[[1, 1]], [[2, 1]]]]."

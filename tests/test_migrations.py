@@ -1,5 +1,6 @@
 """What users stored with each release. The files in `saved` are never regenerated."""
 
+import copy
 import pickle
 from pathlib import Path
 
@@ -22,17 +23,36 @@ RELEASED_0_2 = torch.load(SAVED / "0.2-models.pt", weights_only=True)
 RELEASED_0_3 = torch.load(SAVED / "0.3-models.pt", weights_only=True)
 
 
+def assert_as_stored(model, expected, predicted=predictions):
+    """To 1e-6 and 1e-5 of each number, beyond its rounding error, which depends on the LAPACK.
+
+    On exact data, a standard deviation is a small difference of large numbers. Changing the
+    parameters' last digits shows how much of it is rounding. The means get no such allowance.
+    """
+    found, nudged, rounding = predicted(model), copy.deepcopy(model), 0.0
+    for _ in range(4):
+        for parameter in nudged.parameters():
+            parameter.data *= 1 + 1e-14
+        rounding = max(rounding, float((predicted(nudged) - found)[1].detach().abs().max()))
+    close(found[0], expected[0], 1e-6, 1e-5)
+    close(found[1], expected[1], 1e-6 + min(4 * rounding, 1e-4), 1e-5)
+
+
+def at(X, operators):
+    return lambda model: moments(model, X, operators)
+
+
 @KINDS
 def test_a_state_saved_by_release_0_1_still_loads(kind):
     saved = torch.load(SAVED / f"0.1-{kind}.pt", weights_only=True)
     model = build(kind, saved["X"], saved["y"], grad=saved["grad"])
     model.load_state_dict(saved["state"])
-    close(moments(model, saved["test"], OPERATORS), saved["expected"], atol=1e-6, rtol=1e-5)
+    assert_as_stored(model, saved["expected"], at(saved["test"], OPERATORS))
 
 
 def assert_predicts_as_released(model, name):
-    found = moments(model, released.points_for(model), [Partial(), Partial(1)])
-    close(found, RELEASED[name]["expected"], atol=1e-6, rtol=1e-5)
+    predicted = at(released.points_for(model), [Partial(), Partial(1)])
+    assert_as_stored(model, RELEASED[name]["expected"], predicted)
 
 
 @pytest.mark.parametrize("name", released.MODELS)
@@ -66,8 +86,8 @@ def test_files_and_pickles_of_each_format_still_load(version, name):
     expected = torch.load(SAVED / f"format-{version}-expected.pt", weights_only=True)[name]
     for suffix in "pt", "pickle":
         model = load(SAVED / f"format-{version}-{name}.{suffix}", trusted=suffix == "pickle")
-        found = [predictions(each) for each in outputs_of(model)]
-        close(torch.cat(found, -1), expected, 1e-6, 1e-5)
+        for own, wanted in zip(outputs_of(model), expected.split(2, -1), strict=True):
+            assert_as_stored(own, wanted)
 
 
 @pytest.mark.parametrize("name", [name for name in RELEASED if "pickle" in RELEASED[name]])
@@ -75,14 +95,11 @@ def test_a_pickle_of_release_0_1_becomes_a_file(name, tmp_path):
     (tmp_path / "old").write_bytes(RELEASED[name]["pickle"].numpy().tobytes())
     save(load(tmp_path / "old", trusted=True), tmp_path / "new")
     model = load(tmp_path / "new", **OWN_CODE.get(name, dict)())
-    found = moments(model, released.points_for(model), [Partial(), Partial(1)])
-    close(found, RELEASED[name]["expected"], atol=1e-6, rtol=1e-5)
+    assert_predicts_as_released(model, name)
 
 
 def test_a_model_that_release_0_1_gave_to_torch_save():
-    model = load(SAVED / "0.1-torch-save.pt", trusted=True)
-    found = moments(model, released.points_for(model), [Partial(), Partial(1)])
-    close(found, RELEASED["ensemble"]["expected"], atol=1e-6, rtol=1e-5)
+    assert_predicts_as_released(load(SAVED / "0.1-torch-save.pt", trusted=True), "ensemble")
 
 
 @pytest.mark.parametrize("name", RELEASED_0_2)
@@ -99,7 +116,7 @@ def test_files_pickles_and_states_of_release_0_2(name, tmp_path):
             words = saved["words"].removesuffix("; lengthscales set by the slopes")  # now a prior
             assert (model.described(), model.distrusted()) == (words, saved["distrusted"])
     for model in models:
-        close(moments(model, saved["X"], [Partial(), Partial(1)]), saved["expected"], 1e-6, 1e-5)
+        assert_as_stored(model, saved["expected"], at(saved["X"], [Partial(), Partial(1)]))
         assert len(list(model.named_priors())) == (name == "priors")
 
 
@@ -117,18 +134,20 @@ def test_a_pickle_of_release_0_2_from_a_gpu_opens_without_one():
     pickled = RELEASED_0_2["additive"]["pickle"].numpy().tobytes()
     from_gpu = pickled.replace(b"\x8c\x03cpu", b"\x8c\x03xpu")  # as long, so the frames hold
     assert from_gpu != pickled
-    close(predictions(pickle.loads(from_gpu)), RELEASED_0_2["additive"]["expected"], 1e-6, 1e-5)
+    assert_as_stored(pickle.loads(from_gpu), RELEASED_0_2["additive"]["expected"])
 
 
 @pytest.mark.parametrize("name", released.MODELS_0_3)
 def test_files_pickles_and_states_of_release_0_3(name, tmp_path):
+    def predicted(model):
+        return torch.tensor(np.stack(model.predict(saved["X"], [Partial(), Partial(1)], True)))
+
     saved, path = RELEASED_0_3[name], tmp_path / "model"
     path.write_bytes(saved["file"].numpy().tobytes())
     built = released.MODELS_0_3[name]()
     built.load_state_dict(saved["state"])
     for model in load(path), pickle.loads(saved["pickle"].numpy().tobytes()), built:
-        found = model.predict(saved["X"], [Partial(), Partial(1)], return_std=True)
-        close(torch.tensor(np.stack(found)), saved["expected"], 1e-6, 1e-5)
+        assert_as_stored(model, saved["expected"], predicted)
 
 
 @pytest.mark.parametrize(("kind", "name"), [(Optimizer, "optimizer-2"), (Learner, "learner-1")])

@@ -112,7 +112,7 @@ MODELS = {
     "conditioned": conditioned,
     "knowing": knowing,
     "odd": odd,
-    "symmetric": lambda: released.with_kernel(SymmetricKernel(kernels.RBFKernel(), [[1, 0]])),
+    "symmetric": lambda: released.with_kernel(SymmetricKernel(kernels.RBFKernel(), [[1, 0]]), n=6),
 }
 
 

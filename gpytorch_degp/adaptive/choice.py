@@ -37,7 +37,7 @@ class Costs:
     direction: float = np.inf
 
     @staticmethod
-    def of(given: Any) -> "Costs":
+    def of(given: Any) -> Costs:
         """What it leaves out is not for sale, except the value."""
         names = {"value", "gradient", "direction"}
         if not (isinstance(given, Mapping) and given and names.issuperset(given)):

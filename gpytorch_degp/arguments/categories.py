@@ -54,6 +54,6 @@ def codes_of(values: list[Any], column: Any, names: list[Any]) -> list[float]:
 def _is_number(value: Any) -> bool:
     try:
         float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
     return True

@@ -26,7 +26,7 @@ class Roles:
     names: CategoryNames = field(default_factory=dict)
 
     @staticmethod
-    def of(cat_dims: Any, fidelity_dim: Any, X: ArrayLike, d: int, found: CategoryNames) -> "Roles":
+    def of(cat_dims: Any, fidelity_dim: Any, X: ArrayLike, d: int, found: CategoryNames) -> Roles:
         """From the constructor's arguments, and the categorical columns `found` in `X`."""
         columns = labels_of(X).columns
         fidelity = (

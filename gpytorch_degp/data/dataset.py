@@ -32,7 +32,7 @@ class Dataset:
     weights: Tensor | None = None  # (N, T); zero for rows that are no sums
 
     @staticmethod
-    def from_tables(tables: Sequence[Table], tracked: bool = False) -> "Dataset":
+    def from_tables(tables: Sequence[Table], tracked: bool = False) -> Dataset:
         """Drop what was not observed and exact repeats, and sort the rest.
 
         Args:
@@ -53,13 +53,13 @@ class Dataset:
         return numbers[kept], ones._with_canonical_rays().values[kept]
 
     @staticmethod
-    def listed(tables: Sequence[Table], tracked: bool = False) -> "Dataset":
+    def listed(tables: Sequence[Table], tracked: bool = False) -> Dataset:
         """Every entry, in the order given. A sum whose coefficients are all zero gets NaN."""
         with torch.set_grad_enabled(tracked):
             return Dataset._listed(tables)
 
     @staticmethod
-    def _listed(tables: Sequence[Table]) -> "Dataset":
+    def _listed(tables: Sequence[Table]) -> Dataset:
         own_points = {id(table.X): table.X for table in tables}
         points, inverse = _distinct(list(own_points.values()))
         lengths = [len(X) for X in own_points.values()]
@@ -206,7 +206,7 @@ class Dataset:
         blocks = [replace(self.rows(c), present=None if (c >= 0).all() else c >= 0) for c in cells]
         return blocks or [Rows(self.points[:0])]
 
-    def to(self, device: torch.device) -> "Dataset":
+    def to(self, device: torch.device) -> Dataset:
         parts = {field.name: getattr(self, field.name) for field in fields(self)}
         return Dataset(**{name: t.to(device) for name, t in parts.items() if t is not None})
 
@@ -230,7 +230,7 @@ class Dataset:
         rows = rows[self.point[rows].argsort(stable=True)]
         return rows[_block_keys(self.point[rows], self.orders[rows]).argsort(stable=True)]
 
-    def select(self, mask: Tensor | None) -> "Dataset":
+    def select(self, mask: Tensor | None) -> Dataset:
         """The rows in `mask` (all, for None), without the points that are left with none."""
         data = self._take(self.selection(self.point >= 0 if mask is None else mask))
         used, point = data.point.unique(return_inverse=True)
@@ -253,7 +253,7 @@ class Dataset:
         order, fitting = order[counts > 0], int((counts[counts > 0].cumsum(0) <= max_rows).sum())
         return among & torch.isin(self.point, order[: max(fitting, 2)][:max_points])
 
-    def subset(self, max_rows: int, max_points: int | None = None) -> "Dataset":
+    def subset(self, max_rows: int, max_points: int | None = None) -> Dataset:
         """The rows of `sample`."""
         mask = self.sample(max_rows, max_points)
         return self if mask.all() else self.select(mask)
@@ -314,12 +314,12 @@ class Dataset:
         lengths = torch.cat([1 / unit, (self.rays / unit).norm(dim=-1), unit.new_ones(1)])
         return lengths[directions].prod(-1)
 
-    def _take(self, index: Tensor) -> "Dataset":
+    def _take(self, index: Tensor) -> Dataset:
         rows = (self.point, self.directions, self.values, self.variances)
         sums = (column[index] for column in (self.terms, self.weights) if column is not None)
         return Dataset(self.points, self.rays, *(column[index] for column in rows), *sums)
 
-    def _with_canonical_rays(self) -> "Dataset":
+    def _with_canonical_rays(self) -> Dataset:
         """Merge equal rays, and spell a ray along an axis as that axis."""
         if not len(self.rays):
             return self
@@ -337,7 +337,7 @@ class Dataset:
         results = self.values / factor, self.variances / factor**2
         return Dataset(self.points, rays, self.point, renamed[self.directions], *results, *sums)
 
-    def _without_repeats(self) -> tuple["Dataset", Tensor]:
+    def _without_repeats(self) -> tuple[Dataset, Tensor]:
         """And the rows kept. An exact repeat says nothing new, unless it has a stated variance."""
         data = replace(self, directions=self.directions.sort(-1, descending=True).values)
         operators = *data.directions.unbind(-1), data._kinds

@@ -36,7 +36,7 @@ class Measurements:
     fantasies: list[Table]
 
     @staticmethod
-    def of(tables: list[Table], bounds: list[Table], fantasies: list[Table]) -> "Measurements":
+    def of(tables: list[Table], bounds: list[Table], fantasies: list[Table]) -> Measurements:
         return Measurements(tables, Dataset.from_tables(tables), bounds, fantasies)
 
     @cached_property
@@ -91,12 +91,12 @@ class Measurements:
     def batch_shape(self) -> torch.Size:
         return torch.broadcast_shapes(*(table.batch_shape for table in self.fantasies))
 
-    def extended(self, tables: list[Table]) -> "Measurements":
+    def extended(self, tables: list[Table]) -> Measurements:
         """With more `tables`, of which the first holds values."""
         joined = [self.tables[0].followed_by(tables[0]), *self.tables[1:], *tables[1:]]
         return Measurements.of(joined, self.bounds, self.fantasies)
 
-    def to(self, device: torch.device) -> "Measurements":
+    def to(self, device: torch.device) -> Measurements:
         tables, bounds, fantasies = (
             copied(each, device) for each in (self.tables, self.bounds, self.fantasies)
         )

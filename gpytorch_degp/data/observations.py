@@ -62,7 +62,7 @@ class Observed:
         self.values = as_values(values, "values", shape, device)
         self.var = None if var is None else as_variances(var, "var", self.values[..., None])[..., 0]
 
-    def without_values(self) -> "Observed":
+    def without_values(self) -> Observed:
         """The same points and operator, with one zero for each point."""
         blank = copy.copy(self)
         blank.values = torch.zeros_like(self.X[..., 0])

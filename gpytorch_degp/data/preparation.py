@@ -20,7 +20,7 @@ class Prepared(NamedTuple):
     given: Dataset  # as it was before
     rows: Tensor  # (N,): the number in `given` of each row of `data`
 
-    def select(self, mask: Tensor) -> "Prepared":
+    def select(self, mask: Tensor) -> Prepared:
         if mask.all():
             return self
         return Prepared(self.data.select(mask), self.given, self.rows[self.data.selection(mask)])

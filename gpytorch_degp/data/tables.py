@@ -30,7 +30,7 @@ class Table(NamedTuple):
     def batch_shape(self) -> torch.Size:
         return torch.broadcast_shapes(self.X.shape[:-2], self.values.shape[:-2])
 
-    def followed_by(self, other: "Table") -> "Table":
+    def followed_by(self, other: Table) -> Table:
         """This table's points, and then those of `other`, which has the same operators."""
         X, values = torch.cat([self.X, other.X]), torch.cat([self.values, other.values])
         return Table(X, self.operators, values, torch.cat([self.variances, other.variances]))

@@ -47,7 +47,7 @@ class Outlier(NamedTuple):
     values: tuple[float, ...]
 
     @staticmethod
-    def of(data: Dataset, rows: Tensor) -> "Outlier":
+    def of(data: Dataset, rows: Tensor) -> Outlier:
         """From the numbers of its `rows`."""
         point, order = data.points[data.point[rows[0]]], int(data.orders[rows[0]])
         return Outlier(tuple(point.tolist()), order, tuple(data.values[rows].tolist()))

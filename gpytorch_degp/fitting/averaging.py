@@ -43,12 +43,13 @@ def fitted_members(
     return [Candidate(problem, fit, sampled=True) for fit in fits]
 
 
-def without_derivatives(problem: Problem, trust: Trust) -> list[Candidate]:
+def without_derivatives(problem: Problem, others: list[Candidate]) -> list[Candidate]:
     """One more member, in which noise drowns them, if they may have any.
 
     The likelihood takes a step for noise on the values, as the many slopes all agree. And one wrong
     gradient may do much harm, and yet not be so far off that it can be dropped.
     """
+    trust = others[0].structure.trust
     orders, view = optional_noise(problem, trust), problem.view(trust)
     if 0 not in orders or len(orders) < 2 or trust.rescaled or problem.required:
         return []
@@ -60,7 +61,20 @@ def without_derivatives(problem: Problem, trust: Trust) -> list[Candidate]:
     levels = {order: DROWNED for order in orders if order}
     drowned = with_noise(problem, alone.having(trust=trust), levels)
     (fit,) = screened(problem, [replace(drowned, is_held=True)])
-    return [Candidate(problem, fit, sampled=True)]
+    member = Candidate(problem, fit, sampled=True)
+    return [] if _only_copies_values(member, others) else [member]
+
+
+def _only_copies_values(member: Candidate, others: list[Candidate]) -> bool:
+    """Whether it matches held-out values far better than its slopes allow between the points.
+
+    On a symmetric design, it can copy each value of a symmetric function from its mirror image.
+    """
+    if len(errors := member.mean_errors) < 2:
+        return False
+    excess = errors[1] - min(min(each.mean_errors[1:], default=math.inf) for each in others)
+    n, d = member.sample.data.points.shape
+    return errors[0] < FAINT * excess / n ** (1 / d)
 
 
 def finished(problem: Problem, tried: list[Candidate], most: int | None) -> list[Candidate]:

@@ -56,7 +56,7 @@ def on_trusted_data(
     if trust:  # the plain kernel may only have lacked a form that another member has
         doubting = fitted_members(problem, trust, hints)
         members = doubting if _is_clearly_better(ranked(doubting), ranked(members)) else members
-    return members + without_derivatives(problem, members[0].structure.trust)
+    return members + without_derivatives(problem, members)
 
 
 def _diagnosis(problem: Problem, check_sign: bool) -> Trust:

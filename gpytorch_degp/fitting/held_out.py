@@ -100,11 +100,15 @@ class Candidate:
         return result
 
     @cached_property
-    def error(self) -> float:
-        """The geometric mean of the values' mean error and of the derivatives', at its own rows."""
+    def mean_errors(self) -> list[float]:
+        """That of any values and that of any derivatives, at its own rows."""
         kinds = self._by_point(self._own_rows, ROUNDING * self.view.size)
-        means = [float(sizes @ shares) for sizes, shares in kinds]
-        if not (means and math.isfinite(self.fit.loss)):
+        return [float(sizes @ shares) for sizes, shares in kinds]
+
+    @property
+    def error(self) -> float:
+        """The geometric mean of the `mean_errors`."""
+        if not ((means := self.mean_errors) and math.isfinite(self.fit.loss)):
             return math.inf
         return math.sqrt(means[0] * max(means[-1], LEAST_RATIO * means[0]))
 

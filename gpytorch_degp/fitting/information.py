@@ -194,7 +194,7 @@ class Informed(Objective):
             step[at] = STEP
         work = partial(_shape_of, self.prior, self.likelihood)
         both = self.using(point + torch.cat([steps, -steps]), work)
-        slopes = _Shape(*map(partial(_central, len(others)), both, state.shape))
+        slopes = _Shape(*map(partial(_central, len(others)), both, state.shape, strict=True))
         noise = self._tabled(slopes.noise) / state.stretch**2
         # A change of the data counts twice as much as one of the kernel.
         data = math.sqrt(2) * self._tabled(slopes.latent) / state.stretch

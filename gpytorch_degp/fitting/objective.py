@@ -19,7 +19,7 @@ from ..prior.hyperpriors import registered_penalty
 from ..solvers.cholesky import NUGGET
 from ..solvers.solver import Evidence
 from .coordinates import Coordinates
-from .problem import Fit, Parameters, Problem, T, derived_buffers
+from .problem import Fit, Parameters, Problem, derived_buffers
 
 # Of the kernel, relative to the data's; the least is reached if the mean fits exactly. The nugget
 # grows with it, and acts as noise. That is 6e-5 of the spread at the usual ceiling, and 1e-3 at the
@@ -136,7 +136,7 @@ class Objective:
     def solves_scale(self) -> bool:
         return bool(self._scale)
 
-    def using(self, point: Tensor, work: Callable[[], T]) -> T:
+    def using[T](self, point: Tensor, work: Callable[[], T]) -> T:
         """`work()`, while the model has the coordinates `point`, `(..., p)`."""
         parameters = self._held | self.coordinates.parameters(point)
         for name in self._warp if point.ndim > 1 else ():

@@ -29,7 +29,7 @@ class Jet(NamedTuple):
     pull: Tensor  # C∇u
     trace: Tensor  # tr(C∇²u)
 
-    def times(self, other: "Jet") -> "Jet":
+    def times(self, other: Jet) -> Jet:
         u, w = self, other
         value, slope, along, bend, pull, trace = (
             torch.addcmul(u.value * b, w.value, a) for a, b in zip(u, w, strict=True)
@@ -38,7 +38,7 @@ class Jet(NamedTuple):
         # C and its transpose give the same sum over all the pairs.
         return Jet(value / 2, slope, along, bend, pull, trace + 2 * (u.slope * w.pull).sum(0))
 
-    def through(self, h: Tensor, first: Tensor, second: Tensor) -> "Jet":
+    def through(self, h: Tensor, first: Tensor, second: Tensor) -> Jet:
         """h(u), given h and its two derivatives at u."""
         bend = torch.addcmul(first * self.bend, self.slope, second * self.along)
         trace = first * self.trace + second * (self.slope * self.pull).sum(0)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -26,7 +25,6 @@ from ..solvers.solver import HeldOut
 from .progress import one_blas_thread, progress_bar
 from .training_data import TrainingData
 
-T = TypeVar("T")
 Parameters = dict[str, Tensor]
 """Raw values for a model's `fitted_tensors`, by name. They are never changed in place."""
 
@@ -48,12 +46,12 @@ class Fit:
     free: int = 0
     is_held: bool = False
 
-    def having(self, **changes: object) -> "Fit":
+    def having(self, **changes: object) -> Fit:
         """A start with these changes to the structure."""
         structure = replace(self.structure, **changes)  # type: ignore[arg-type]
         return Fit(structure, self.parameters, is_held=self.is_held)
 
-    def starting_at(self, changes: Parameters) -> "Fit":
+    def starting_at(self, changes: Parameters) -> Fit:
         """A start with these changes to the parameters."""
         return Fit(self.structure, self.parameters | changes)
 
@@ -168,14 +166,14 @@ class Problem:
     def switches(self, structure: Structure) -> Tensor:
         return structure.switches(self.model.likelihood.active)
 
-    def call(self, work: Callable[[], T], parameters: Parameters, active: Tensor) -> T:
+    def call[T](self, work: Callable[[], T], parameters: Parameters, active: Tensor) -> T:
         """`work()`, while the model's modules hold `parameters` and the noise switches `active`."""
         values = {**parameters, self.name(self.model.likelihood.active): active}
         own = self.initial.parameters
         named = {at: v for k, v in values.items() if v is not own.get(k) for at in self._places[k]}
         return torch.func.functional_call(self._caller, named, (work,), tie_weights=False)
 
-    def using(self, fit: Fit, work: Callable[[Prior], T]) -> T:
+    def using[T](self, fit: Fit, work: Callable[[Prior], T]) -> T:
         """`work` on `fit`'s prior, which is for the data of its view."""
         prior = self.view(fit.structure.trust).prior(fit.structure)
         with torch.no_grad():
@@ -236,5 +234,5 @@ class _Caller(torch.nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, work: Callable[[], T]) -> T:
+    def forward[T](self, work: Callable[[], T]) -> T:
         return work()

@@ -58,7 +58,7 @@ def trained(
         converged = [descend(objective, i, effort, curvature, to_beat) for i in chosen]
     else:
         converged = [descend_by(objective, i, problem.method) for i in chosen]
-    return min(map(objective.result, chosen, converged), key=lambda fit: fit.loss)
+    return min(map(objective.result, chosen, converged, strict=True), key=lambda fit: fit.loss)
 
 
 def evolved(problem: Problem, starts: list[Fit]) -> list[Fit]:

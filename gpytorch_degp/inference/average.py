@@ -29,7 +29,7 @@ class Average(Wrapper):
     def __init__(self, members: Sequence[Process], weights: Sequence[float]) -> None:
         def mixed(covariances: list[Covariance]) -> Covariance:
             scales = (partial(members[0].prior.scaling.span.new_tensor, w) for w in weights)
-            parts: list[Covariance] = list(map(Scaled, covariances, scales))
+            parts: list[Covariance] = list(map(Scaled, covariances, scales, strict=True))
             return reduce(Sum, parts)
 
         kernel = mixed([each.kernel for each in members])
@@ -124,7 +124,7 @@ class Average(Wrapper):
         return self._sum([m.mean(Rows(X)) if own is None else own for m, own in pairs])
 
     def _sum(self, parts: Sequence[Any]) -> Any:
-        return reduce(add, map(mul, self.weights, parts))
+        return reduce(add, map(mul, self.weights, parts, strict=True))
 
     def _spread(self, means: Sequence[Tensor], variances: Sequence[Tensor]) -> Tensor:
         mean = self._sum(means)

@@ -41,7 +41,7 @@ class Ensemble(Method):
     count: int
     distributed: bool = False
 
-    def likelihood(self, data: Dataset) -> "Grouped":
+    def likelihood(self, data: Dataset) -> Grouped:
         labels = self.labels.to(data.points.device)
         return Grouped(data, labels, self.count, distributed=self.distributed)
 
@@ -70,7 +70,7 @@ class Grouped(Divided):
     def solver(self, system: System) -> Submodels:
         return Submodels(system, self.partition)
 
-    def posterior(self, prior: Prior) -> "EnsembleProcess":
+    def posterior(self, prior: Prior) -> EnsembleProcess:
         return EnsembleProcess(prior, self.solver(prior.system(self.data)))
 
     def check_fittable(self, prior: Prior) -> None:

@@ -54,8 +54,8 @@ class Fields:
         roles: Roles,
         given: tuple[ArrayLike, ArrayLike, Iterable[Observed]],
         outputs: Names,
-        earlier: "Fields | None" = None,
-    ) -> "Fields":
+        earlier: Fields | None = None,
+    ) -> Fields:
         """From the values, Jacobians and derivatives that are `given`, after any `earlier` rows."""
         blocks = list(_blocks(X, labels, roles, *given, outputs))
         m = len(earlier.centre) if earlier else blocks[0].results.shape[-1]
@@ -98,7 +98,7 @@ class Fields:
         """`matrix`, by a few outputs at a time."""
         return self.matrix.split(piece_size(len(self.matrix), self.matrix.device), -1)
 
-    def modes(self) -> "Modes":
+    def modes(self) -> Modes:
         """Of the snapshots and the derivatives together, whatever their units."""
         listed = Dataset.listed(self.tables)
         lower, upper = listed.points.aminmax(dim=0)
@@ -118,7 +118,7 @@ class Fields:
         sizes = squares[:rank].clamp_min(1e-300).sqrt()
         return Modes((vectors * units).mT, (vectors / units).mT, sizes, torch.cat(scales))
 
-    def to(self, device: torch.device) -> "Fields":
+    def to(self, device: torch.device) -> Fields:
         tables = [
             Table(t.X.to(device), t.operators, *[t.values.to(device)] * 2) for t in self.tables
         ]

@@ -39,12 +39,12 @@ class Likelihood:
         return None
 
     @property
-    def joint(self) -> "Likelihood":
+    def joint(self) -> Likelihood:
         """The plain density of the same rows."""
         return self if self.is_joint else Likelihood(self.data)
 
     @property
-    def for_many_variances(self) -> "Likelihood":
+    def for_many_variances(self) -> Likelihood:
         """One whose posterior is about as good, if this one's variances are too dear for a fit."""
         return self
 
@@ -116,7 +116,7 @@ class Likelihood:
         """Whether it is simply that of one matrix of all its rows."""
         return self.is_joint and not self.is_wide
 
-    def cheaper(self, rows: int) -> "Likelihood | None":
+    def cheaper(self, rows: int) -> Likelihood | None:
         """A stand-in that costs about as much as `rows` exact ones, if it has one of its own."""
         return self if self.is_wide else None
 
@@ -134,7 +134,7 @@ class Likelihood:
         """The same on `data`, which has those of its `rows`, perhaps with other numbers."""
         return self if data is self.data else replace(self, data=data)
 
-    def given(self, rows: Tensor, equations: Tensor) -> "Likelihood":
+    def given(self, rows: Tensor, equations: Tensor) -> Likelihood:
         """That of the `rows` given the homogeneous `equations`; both are masks."""
         if not (equations.any() and rows.any()):
             return self.select(rows)

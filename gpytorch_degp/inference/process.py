@@ -52,14 +52,14 @@ class Process(Gaussian):
         """The values of the method's own data. What came by `condition` plays no part."""
 
     @abstractmethod
-    def traceable(self) -> "Process":
+    def traceable(self) -> Process:
         """The same process, whose mean and variance take the same steps for any points."""
 
     def mean_of_values(self, rows: Rows) -> Tensor:
         """`mean` where it is no step towards a derivative, and so may round in another way."""
         return self.mean(rows)
 
-    def condition(self, rows: Rows, values: Tensor, variances: Tensor) -> "Process":
+    def condition(self, rows: Rows, values: Tensor, variances: Tensor) -> Process:
         """Given `values`, `(..., size)`. Those and their `variances` are NaN where unknown."""
         stated = variances * self.prior.noise.stated_inflation
         noise = torch.where(stated.isnan(), self.noise(rows, stated_too=False), stated)

@@ -102,7 +102,7 @@ class WrittenOut:
         self.rays = data.rays[data.directions[self.along].flatten() - data.dim]
 
     @torch.no_grad()
-    def weighted(self, weights: Tensor, rounding: float) -> "WrittenOut":
+    def weighted(self, weights: Tensor, rounding: float) -> WrittenOut:
         """For a posterior mean that has these `weights` on the rows, and that `rounding` error."""
         own, table = copy.copy(self), self._tabled(weights)
         own.weights, own.rounding = [table[:, :1], table[:, 1:] * self.stretch], rounding

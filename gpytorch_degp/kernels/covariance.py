@@ -123,7 +123,7 @@ class Covariance(ABC):
         return a.totals(a.terms.flatten(self.block(a.terms, b, Pairing.DIAGONAL, 1.0)[..., 0, 0]))
 
     @property
-    def _parts(self) -> list["Covariance"]:
+    def _parts(self) -> list[Covariance]:
         return [part for part in vars(self).values() if isinstance(part, Covariance)]
 
     def _in_one_block(self, a: Sums, b: Sums, pairing: Pairing) -> Tensor:

@@ -155,6 +155,6 @@ def _splits(kinds: tuple[int, ...]) -> list[tuple[int, tuple[int, ...], tuple[in
     counts, found = Counter(kinds), []
     for taken in product(*(range(count + 1) for count in counts.values())):
         own = Counter(dict(zip(counts, taken, strict=True)))
-        ways = math.prod(map(math.comb, counts.values(), taken))
+        ways = math.prod(map(math.comb, counts.values(), taken, strict=True))
         found.append((ways, tuple(own.elements()), tuple((counts - own).elements())))
     return found

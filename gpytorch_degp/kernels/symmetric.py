@@ -40,14 +40,14 @@ class SymmetricKernel(Kernel):
         # Filled on first use. A model would take a plain bool's change for a new setting.
         self._invariant: list[bool] = []
 
-    def expand_batch(self, *sizes: Any) -> "SymmetricKernel":
+    def expand_batch(self, *sizes: Any) -> SymmetricKernel:
         """GPyTorch's own would give the permutations a batch too."""
         return self._around(self.base_kernel.expand_batch(*sizes))
 
-    def __getitem__(self, index: Any) -> "SymmetricKernel":
+    def __getitem__(self, index: Any) -> SymmetricKernel:
         return self._around(self.base_kernel[index])
 
-    def _around(self, kernel: Kernel) -> "SymmetricKernel":
+    def _around(self, kernel: Kernel) -> SymmetricKernel:
         dims = None if self.active_dims is None else self.active_dims.tolist()
         made = SymmetricKernel(kernel, self.permutations.tolist(), active_dims=dims)
         return made.to(self.permutations.device)

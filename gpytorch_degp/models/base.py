@@ -4,7 +4,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
-from typing import Any, NoReturn, Self, TypeVar, cast
+from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 import torch
@@ -36,10 +36,8 @@ from ..prior.transforms import queried, steps_of
 from .posterior import Normal, Posterior, noise_table, transformed
 from .state import ModelState
 
-F = TypeVar("F", bound=Callable)
 
-
-def _refusing_ambiguous_third(method: F) -> F:
+def _refusing_ambiguous_third[F: Callable](method: F) -> F:
     """BoTorch's third argument is the noise. With one input, that has a gradient's shape."""
 
     @wraps(method)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, wraps
 from textwrap import indent
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -28,7 +28,6 @@ from .base import DerivativeModel
 from .derivative_gp import DerivativeGP
 from .posterior import JointNormal, Posterior, transformed
 
-T = TypeVar("T")
 MANY_OUTPUTS = 50
 
 
@@ -238,7 +237,7 @@ def outputs_of(model: DerivativeModel | MultiOutputGP) -> Sequence[DerivativeMod
     return list(model) if isinstance(model, MultiOutputGP) else [model]
 
 
-def for_each_output(function: Callable[..., T]) -> Callable[..., Any]:
+def for_each_output[T](function: Callable[..., T]) -> Callable[..., Any]:
     """Lets a function of one model take a `MultiOutputGP`, and give a list."""
 
     @wraps(function)

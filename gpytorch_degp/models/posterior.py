@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from botorch.acquisition.objective import PosteriorTransform
@@ -18,17 +18,16 @@ from ..operators.rows import Rows
 from ..solvers.cholesky import JITTER, factorise
 from ..solvers.memory import require_memory
 
-T = TypeVar("T")
 COPIES = 5  # of a joint covariance, while it is put together and factorised
 
 
 class Normal(MultivariateNormal):
     """Without GPyTorch's floor on variances, which is absolute and so depends on the units."""
 
-    _source: "Posterior | None" = None
+    _source: Posterior | None = None
 
     @classmethod
-    def of(cls, posterior: "Posterior") -> "Normal":
+    def of(cls, posterior: Posterior) -> Normal:
         """Of one operator. The joint covariance is only computed if it is used."""
         mean = posterior.mean[..., 0]
         normal = cls(mean, DiagLinearOperator(torch.ones_like(mean)))
@@ -52,11 +51,11 @@ class JointNormal(MultitaskMultivariateNormal, Normal):
     """`Normal` for several operators."""
 
 
-def _lazy(method: Callable[[Any], T]) -> "cached_property[T]":
+def _lazy[T](method: Callable[[Any], T]) -> cached_property[T]:
     """Computed on first use, with a graph only if one was wanted when the posterior was made."""
 
     @wraps(method)
-    def in_grad_mode(self: "Posterior") -> T:
+    def in_grad_mode(self: Posterior) -> T:
         with torch.set_grad_enabled(self._tracked):
             return method(self)
 

@@ -296,7 +296,8 @@ class ModelState(Float64, GP):
         solved = [infer(each._calibrated_prior(), *each.prepared()) for each in members]
         if not any(each.record.output_warp for each in members):  # a logarithm then stays outside
             return solved[0], self._in_user_units(averaged(solved, weights))
-        return solved[0], averaged(list(map(ModelState._in_user_units, members, solved)), weights)
+        restored = map(ModelState._in_user_units, members, solved, strict=True)
+        return solved[0], averaged(list(restored), weights)
 
     def _in_user_units(self, latent: Process) -> Process:
         process = in_user_units(latent)
@@ -330,7 +331,7 @@ class ModelState(Float64, GP):
                 process = Bounds(bounds).imposed(process, FITTED_CLEARANCE if calibrated else 1.0)
             return solved, _conditioned(process, self.measurements.fantasies)
 
-    def _update_from(self, earlier: "ModelState", tables: list[Table]) -> None:
+    def _update_from(self, earlier: ModelState, tables: list[Table]) -> None:
         """Take the posterior of a model that lacks only `tables`, if updating it is the quicker."""
         if self.measurements.fantasies or (earlier._cache and earlier.process().updates_left > 0):
             cache = earlier._cached()

@@ -73,7 +73,7 @@ class VariationalDerivativeGP(ApproximateGP, Model):
     """
 
     num_outputs, batch_shape = 1, torch.Size()
-    variational_strategy: "_Strategy"
+    variational_strategy: _Strategy
     register_added_loss_term: Any
     update_added_loss_term: Any
     lower: Tensor

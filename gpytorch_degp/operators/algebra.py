@@ -39,26 +39,26 @@ class Operator:
         return self.order
 
     @property
-    def terms(self) -> list["Term"]:
+    def terms(self) -> list[Term]:
         """The operator as a weighted sum of partial and directional derivatives."""
         return [Term(torch.ones((), dtype=torch.float64, device="cpu"), self)]
 
-    def matched(self, points: Labels) -> "Operator":
+    def matched(self, points: Labels) -> Operator:
         """With any labelled rays or coefficients in the order of the rows and columns given."""
         return self
 
-    def __add__(self, other: object) -> "Operator":
+    def __add__(self, other: object) -> Operator:
         if isinstance(other, Operator):
             return Sum([*self.terms, *other.terms])
         return self if isinstance(other, int) and other == 0 else NotImplemented  # as sum() starts
 
-    def __sub__(self, other: object) -> "Operator":
+    def __sub__(self, other: object) -> Operator:
         return self + -other if isinstance(other, Operator) else NotImplemented
 
-    def __neg__(self) -> "Operator":
+    def __neg__(self) -> Operator:
         return self * -1
 
-    def __mul__(self, factor: ArrayLike) -> "Operator":
+    def __mul__(self, factor: ArrayLike) -> Operator:
         if isinstance(factor, Operator):
             raise TypeError("Operators cannot be multiplied; write ∂₀∂₁ as Partial(0, 1).")
         if isinstance(factor, Parameter) and factor.numel() == 1:
@@ -69,7 +69,7 @@ class Operator:
             raise ValueError("A coefficient holds NaN or infinity; expected finite numbers.")
         return Sum([term.times(weight, rows) for term in self.terms])
 
-    def __truediv__(self, divisor: ArrayLike) -> "Operator":
+    def __truediv__(self, divisor: ArrayLike) -> Operator:
         return self * (1 / (divisor if labels_of(divisor).rows else as_tensor(divisor, "divisor")))
 
     __radd__, __rmul__ = __add__, __mul__
@@ -91,7 +91,7 @@ class Term(NamedTuple):
         """As it is now, on the device of `like`."""
         return math.prod((p.to(like).reshape(()) for p in self.learned), start=self.weight.to(like))
 
-    def times(self, weight: Tensor, rows: Names) -> "Term":
+    def times(self, weight: Tensor, rows: Names) -> Term:
         own = self.matched(Labels(rows))
         if own.weight.ndim and weight.ndim and own.weight.shape[-1] != weight.shape[-1]:
             shapes = tuple(own.weight.shape), tuple(weight.shape)
@@ -99,7 +99,7 @@ class Term(NamedTuple):
         device = weight.device if own.weight.is_cpu else own.weight.device
         return own._replace(weight=own.weight.to(device) * weight.to(device), rows=rows or own.rows)
 
-    def matched(self, points: Labels) -> "Term":
+    def matched(self, points: Labels) -> Term:
         operator = self.operator.matched(points)
         if order := row_order(self.rows, "A coefficient", points.rows):
             return Term(self.weight[order], operator, points.rows, self.learned)
@@ -121,7 +121,7 @@ class Sum(Operator):
     def terms(self) -> list[Term]:
         return self._terms
 
-    def matched(self, points: Labels) -> "Sum":
+    def matched(self, points: Labels) -> Sum:
         return Sum([term.matched(points) for term in self.terms])
 
     def __repr__(self) -> str:
@@ -157,7 +157,7 @@ class Partial(Operator):
         self.axes = tuple(sorted(map(int, numbers)))
         self.names = tuple(sorted(axis for axis in given if isinstance(axis, str)))
 
-    def matched(self, points: Labels) -> "Partial":
+    def matched(self, points: Labels) -> Partial:
         if not (self.names and points.columns):
             return self
         if not set(self.names) <= set(points.columns):
@@ -196,7 +196,7 @@ class Directional(Operator):
             if (ray == 0).all(-1).any():
                 raise ValueError("A ray is zero; expected every ray to have a direction.")
 
-    def matched(self, points: Labels) -> "Directional":
+    def matched(self, points: Labels) -> Directional:
         if not any(map(any, self._labels)):
             return self
         rays, labels = [], []

@@ -63,7 +63,7 @@ class Rows:
         return flat.unflatten(-1, self.shape)
 
     @property
-    def terms(self) -> "Rows":
+    def terms(self) -> Rows:
         """The products of slots that these rows are sums of: for plain rows, themselves."""
         return self
 
@@ -79,7 +79,7 @@ class Rows:
         """`collect` for a vector, `(..., terms.size)`."""
         return vector
 
-    def picked(self, operators: Tensor) -> "Rows":
+    def picked(self, operators: Tensor) -> Rows:
         """Only those operators, by their numbers."""
         slots = [
             Slot(ray[..., operators, :], None if idle is None else idle[..., operators])
@@ -94,11 +94,11 @@ class Rows:
             part = part * (0 if slot.idle is None else slot.idle)
         return part
 
-    def mapped(self, X: Tensor, linear: Callable[[Tensor], Tensor]) -> "Rows":
+    def mapped(self, X: Tensor, linear: Callable[[Tensor], Tensor]) -> Rows:
         """The same operators in new coordinates `X`, where `linear` maps the rays."""
         return replace(self, X=X, slots=tuple(Slot(linear(s.ray), s.idle) for s in self.slots))
 
-    def on_columns(self, columns: Tensor) -> "Rows":
+    def on_columns(self, columns: Tensor) -> Rows:
         """The same operators with only those inputs, in that order."""
         return self.mapped(self.X[..., columns], lambda ray: ray[..., columns])
 
@@ -120,7 +120,7 @@ class Rows:
             return list(range(len(self.slots)))
         return [[torch.equal(a.ray, b.ray) for b in self.slots].index(True) for a in self.slots]
 
-    def leibniz(self) -> Iterator[tuple[int, "Rows", "Rows"]]:
+    def leibniz(self) -> Iterator[tuple[int, Rows, Rows]]:
         """The product rule: these rows on f·g are the sum of count·(first on f)·(second on g)."""
         kinds = self.slot_kinds()
         choices = product((True, False), repeat=len(kinds))
@@ -129,7 +129,7 @@ class Rows:
             first, second = (self.slots[i] for i in chosen), (Slot(self.slots[i].ray) for i in rest)
             yield count, replace(self, slots=tuple(first)), replace(self, slots=tuple(second))
 
-    def combined(self, weights: Tensor) -> "Rows":
+    def combined(self, weights: Tensor) -> Rows:
         """For first-order rows: c sums by `weights`, `(..., n, c, k)`, each as one operator."""
         ((ray, idle),) = self.slots
         ray = weights @ (ray[0] if ray.shape[:-2] == (1,) else ray)
@@ -145,7 +145,7 @@ class Rows:
     def requires_grad(self) -> bool:
         return self.X.requires_grad or any(slot.ray.requires_grad for slot in self.slots)
 
-    def unbatched(self) -> "Rows":
+    def unbatched(self) -> Rows:
         """The points of all batches as one list. For rows whose `idle` is shared, as users' are."""
         if not (batch := self.batch_shape):
             return self
@@ -162,7 +162,7 @@ class Rows:
         """From a line for each row of `terms.unbatched()` to `(..., size, c)`."""
         return self.collect(matrix.unflatten(0, (*self.terms.batch_shape, self.terms.size)))
 
-    def split(self, max_size: int) -> list["Rows"]:
+    def split(self, max_size: int) -> list[Rows]:
         """Consecutive pieces of even length, each with at most about `max_size` rows."""
         (n, k), everything = self.shape, slice(None)
         if n * k <= max_size:
@@ -171,7 +171,7 @@ class Rows:
             return [self._piece(points, everything) for points in _slices(n, max_size // k)]
         return [self._piece(i, j) for i in _slices(n, 1) for j in _slices(k, max_size)]
 
-    def _piece(self, points: slice, operators: slice) -> "Rows":
+    def _piece(self, points: slice, operators: slice) -> Rows:
         cut = partial(cut_table, points, operators)
         slots = tuple(
             Slot(cut(ray), None if idle is None else cut(idle[..., None])[..., 0])

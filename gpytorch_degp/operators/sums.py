@@ -37,7 +37,7 @@ class Sums(Rows):
     def totals(self, vector: Tensor) -> Tensor:
         return self.collect(vector[..., None])[..., 0]
 
-    def paired(self, other: "Sums") -> tuple["Sums", Rows]:
+    def paired(self, other: Sums) -> tuple[Sums, Rows]:
         """Each term beside each term of the same sum of `other`, with the weights of both."""
         left, right = torch.broadcast_tensors(self._numbers[..., None], other._numbers[:, None])
         weights = (self.weights[..., None] * other.weights[..., None, :]).flatten(-2)
@@ -47,7 +47,7 @@ class Sums(Rows):
     def value_part(self) -> Tensor:
         return (self.inner.value_part().unflatten(-1, (self.width, -1)) * self.weights).sum(-1)
 
-    def mapped(self, X: Tensor, linear: Callable[[Tensor], Tensor]) -> "Sums":
+    def mapped(self, X: Tensor, linear: Callable[[Tensor], Tensor]) -> Sums:
         return replace(self, X=X, inner=self.inner.mapped(X, linear))
 
     @property
@@ -58,7 +58,7 @@ class Sums(Rows):
     def requires_grad(self) -> bool:
         return self.inner.requires_grad or self.weights.requires_grad
 
-    def unbatched(self) -> "Sums":
+    def unbatched(self) -> Sums:
         if not (batch := self.batch_shape):
             return self
         inner = replace(self.inner, X=self.X.expand(*batch, -1, -1)).unbatched()
@@ -68,7 +68,7 @@ class Sums(Rows):
     def split(self, max_size: int) -> list[Rows]:
         return super().split(max(1, max_size // self.weights.shape[-1]))
 
-    def _piece(self, points: slice, operators: slice) -> "Sums":
+    def _piece(self, points: slice, operators: slice) -> Sums:
         own, cut = super()._piece(points, operators), partial(cut_table, points, operators)
         inner = self.inner._piece(points, slice(None)).picked(self._numbers[operators].flatten())
         weights, summed = cut(self.weights), cut(self.summed[..., None])[..., 0]

@@ -38,7 +38,7 @@ class Box:
         )
 
     @property
-    def without_fixed(self) -> "Box":
+    def without_fixed(self) -> Box:
         return Box(self.lower[self.free], self.upper[self.free], self.width[self.free])
 
     def room(self, x: NDArray) -> NDArray:

@@ -39,7 +39,7 @@ class History(Evaluations):
     constraint_tol: float | None = None
 
     @staticmethod
-    def empty(width: NDArray, constraint_tol: float | None) -> "History":
+    def empty(width: NDArray, constraint_tol: float | None) -> History:
         X, equal = np.empty((0, len(width))), np.empty(0, bool)
         return History(X, np.empty((0, 1)), X[:, None], equal, width, constraint_tol=constraint_tol)
 
@@ -94,12 +94,12 @@ class History(Evaluations):
         """By how much each of `constraints`, `(..., m)`, is missed."""
         return np.where(self.equal, np.abs(constraints), np.maximum(-constraints, 0))
 
-    def rows(self, index: NDArray) -> "History":
+    def rows(self, index: NDArray) -> History:
         """Just those, which must be `usable`."""
         parts = {name: getattr(self, name)[index] for name in ("X", "values", "slopes")}
         return replace(self, doubted=(), **parts)
 
-    def inputs(self, mask: NDArray) -> "History":
+    def inputs(self, mask: NDArray) -> History:
         """As if there were no other inputs."""
         parts = {name: getattr(self, name)[..., mask] for name in ("X", "slopes", "width")}
         return replace(self, **parts)

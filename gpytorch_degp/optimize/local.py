@@ -61,7 +61,7 @@ class Descent:
     noise_level: float = 0.0
 
     @staticmethod
-    def starting(history: History, box: Box, centre: int, is_only: bool = True) -> "Descent":
+    def starting(history: History, box: Box, centre: int, is_only: bool = True) -> Descent:
         """With constraints, even linear models have a minimum, so it goes further.
 
         So it does with bounds, if it `is_only` descending, and no exploration does that.
@@ -71,7 +71,7 @@ class Descent:
         radius = FIRST_STEP * (len(box.width) ** 0.5 if is_limited else 1)
         return Descent(centre, box.width, radius, radius)
 
-    def afresh(self, history: History, centre: int) -> "Descent":
+    def afresh(self, history: History, centre: int) -> Descent:
         """With no guess at the Hessian and no settings, in case those have misled it."""
         steps = [self.distance(*history.X[list(pair)]) for pair in self.pairs]
         radius = float(np.median(steps)) if steps else FIRST_STEP

@@ -23,7 +23,7 @@ class Segment(NamedTuple):
     leeway: NDArray  # and how much of `integral`
 
     @staticmethod
-    def between(history: History, start: int, end: int) -> "Segment":
+    def between(history: History, start: int, end: int) -> Segment:
         step = history.X[end] - history.X[start]
         first, last = history.slopes[[start, end]] @ step
         change = history.values[end] - history.values[start]
@@ -68,7 +68,7 @@ class Measured(NamedTuple):
     bias: NDArray
 
     @staticmethod
-    def along(history: History, runs: list[int]) -> "Measured | None":
+    def along(history: History, runs: list[int]) -> Measured | None:
         """`None` if it needs another run. A fourth tells noise from a bias or a sharp bend."""
         if len(runs) < 3:
             return None

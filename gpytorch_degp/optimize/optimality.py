@@ -37,7 +37,7 @@ class Conditions:
     steepest: NDArray
 
     @staticmethod
-    def at(history: History, run: int, box: Box, reach: NDArray | None = None) -> "Conditions":
+    def at(history: History, run: int, box: Box, reach: NDArray | None = None) -> Conditions:
         """A constraint is active to the degree that it is nearer than `reach`, `(d,)`."""
         x, equal = history.X[run], history.equal
         width = ACTIVE * history.width if reach is None else reach

@@ -56,7 +56,7 @@ class Neighbours(NamedTuple):
     bends: NDArray  # (k, d): the curvatures of each function's prior mean
     errors: NDArray  # (k,): the standard deviation of each one's values
 
-    def of(self, rows: NDArray | slice) -> "Neighbours":
+    def of(self, rows: NDArray | slice) -> Neighbours:
         """For some of the functions."""
         names = "rises", "slopes", "slope", "bends", "errors"
         return self._replace(**{name: getattr(self, name)[rows] for name in names})
@@ -117,7 +117,7 @@ class TaylorModel:
         along = (first + noise) * heights + second * (rays @ z)
         return values, slopes + self._root * (along @ points + (first + noise) @ rays)
 
-    def of(self, rows: NDArray) -> "TaylorModel":
+    def of(self, rows: NDArray) -> TaylorModel:
         """For some of the functions."""
         part = copy.copy(self)
         part.data, part.variance = self.data.of(rows), self.variance[rows]

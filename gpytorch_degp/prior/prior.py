@@ -95,7 +95,7 @@ class Prior:
             return OutputTransform(self.scaling, self.output_warp)
         return OutputTransform(self.scaling, self.output_warp, self.noise.of_values)
 
-    def frozen(self) -> "Prior":
+    def frozen(self) -> Prior:
         """A copy that needs no gradients, and that later changes to the model leave alone."""
         frozen = copy.deepcopy(self)
         for module in (*vars(frozen).values(), frozen.noise.module):
@@ -103,7 +103,7 @@ class Prior:
                 module.requires_grad_(False).eval()
         return frozen
 
-    def inflated(self, factor: Tensor, stated_too: bool) -> "Prior":
+    def inflated(self, factor: Tensor, stated_too: bool) -> Prior:
         """With the kernel and the noise times `factor`, which widens the posterior alone."""
         noise = replace(
             self.noise, inflation=factor, stated_inflation=factor if stated_too else 1.0

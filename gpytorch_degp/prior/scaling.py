@@ -55,7 +55,9 @@ class Scaling(torch.nn.Module):
     def check_suits(self, kernel: Kernel) -> None:
         """Refuse a `kernel` that needs other ranges than these."""
         ranges = self.lower, self.span
-        if self.scales_inputs and not all(map(torch.equal, ranges_for(kernel, *ranges), ranges)):
+        if self.scales_inputs and not all(
+            map(torch.equal, ranges_for(kernel, *ranges), ranges, strict=True)
+        ):
             raise ValueError(
                 "A SymmetricKernel or an IndexKernel decides how inputs are scaled; expected it as "
                 "the constructor's covar_module."

@@ -50,7 +50,7 @@ class Member:
     structure: Structure
     tensors: dict[str, Any]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Member":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Member:
         return self
 
     def plain(self) -> dict[str, Any]:
@@ -60,7 +60,7 @@ class Member:
         return {"weight": self.weight, "tensors": self.tensors, "form": own.form.used, **switches}
 
     @staticmethod
-    def of(weight: float, tensors: dict, form: dict, noisy: list[int], **warps: Any) -> "Member":
+    def of(weight: float, tensors: dict, form: dict, noisy: list[int], **warps: Any) -> Member:
         """The inverse of `plain`."""
         return Member(weight, Structure(form=Form(**form), noisy=tuple(noisy), **warps), tensors)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,6 @@ from tqdm import tqdm
 
 from .evaluations import Evaluations
 
-T = TypeVar("T")
 MATCHING = 1e-3  # of the width; a pending point that was rounded for a simulator is still that one
 STOPPED = {"success": False, "status": 99, "message": "The search was stopped."}
 
@@ -53,7 +52,7 @@ class AskAndTell(ABC):
         return None if number is None else self._pending.pop(number)
 
 
-def driven(advance: Callable[[], dict | None], final: Callable[..., T], bar: tqdm) -> T:
+def driven[T](advance: Callable[[], dict | None], final: Callable[..., T], bar: tqdm) -> T:
     """Runs a search so that no result is lost, however it ends.
 
     Args:

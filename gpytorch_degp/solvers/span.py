@@ -42,7 +42,7 @@ class Reduced(NamedTuple):
     outside: Tensor  # (n, n): the factor for slopes along any one direction outside it
 
     @staticmethod
-    def of(system: System, points: Tensor, noise: Tensor) -> "Reduced":
+    def of(system: System, points: Tensor, noise: Tensor) -> Reduced:
         """For `points`, `(..., n, d)`, whose rows have the variances `noise`, `(..., n(d + 1))`."""
         form = _radial_form(system, points)
         assert form is not None

@@ -70,7 +70,8 @@ def export(model: Any, return_std: bool = False) -> Exported:
     # The tracer would take a count that equals d for d itself.
     example = models[0].scaling.lower.repeat(models[0].data.dim + 1, 1).requires_grad_()
     predicted(example)  # fills what is cached, with real tensors
-    traced = make_fx(predicted, tracing_mode="symbolic", _allow_non_fake_inputs=True)(example)
+    # The default table of rewrites drops `detach`, which the gradients need.
+    traced = make_fx(predicted, {}, "symbolic", _allow_non_fake_inputs=True)(example)
     if is_concrete_int(traced.graph.find_nodes(op="placeholder")[0].meta["val"].shape[0]):
         raise ValueError("The kernel or the mean fixes the number of points, as len(X) does.")
     with torch.no_grad():

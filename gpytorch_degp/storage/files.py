@@ -199,7 +199,7 @@ def read(path: Path, trusted: bool) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         return _unpickled(path, trusted, lambda: torch.load(path, "cpu", weights_only=False))
-    except (zipfile.BadZipFile, RuntimeError):
+    except zipfile.BadZipFile, RuntimeError:
         raise ValueError(f"{path} is cut off, damaged, or not a model that save wrote.") from None
 
 
@@ -211,7 +211,7 @@ def _unpickled(path: Path, trusted: bool, read: Any) -> Any:
         )
     try:
         return read()
-    except (pickle.UnpicklingError, EOFError):
+    except pickle.UnpicklingError, EOFError:
         raise ValueError(f"{path} is cut off, damaged, or not a pickled model.") from None
 
 

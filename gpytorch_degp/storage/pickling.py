@@ -34,7 +34,7 @@ def _device_for(saved: str) -> torch.device:
     wanted = sent.get(saved, saved) if isinstance(sent, dict) else sent or saved
     try:
         return torch.empty(0, device="cpu" if callable(wanted) else wanted).device
-    except (AssertionError, RuntimeError):
+    except AssertionError, RuntimeError:
         return torch.device("cpu")
 
 

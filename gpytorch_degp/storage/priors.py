@@ -52,7 +52,7 @@ class _Attributes:
     def __init__(self, *names: str) -> None:
         self.names_read = names
 
-    def __getattr__(self, name: str) -> "_Attributes":
+    def __getattr__(self, name: str) -> _Attributes:
         return _Attributes(*self.names_read, name)
 
 

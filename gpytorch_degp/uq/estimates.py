@@ -30,7 +30,7 @@ class Estimate:
     labels: Names = None
 
     @staticmethod
-    def of(replicates: NDArray, deviations: NDArray, labels: Names = None) -> "Estimate":
+    def of(replicates: NDArray, deviations: NDArray, labels: Names = None) -> Estimate:
         """From the result on each design, `(R, ...)`, and each drawn function's change to it."""
         # With ddof=3 this is the spread of Student's distribution, since the designs are few.
         sampling = replicates.std(0, ddof=3) / np.sqrt(len(replicates))
@@ -42,7 +42,7 @@ class Estimate:
         """Both kinds of uncertainty together."""
         return np.hypot(self.surrogate_std, self.sampling_std)
 
-    def __getitem__(self, key: Any) -> "Estimate":
+    def __getitem__(self, key: Any) -> Estimate:
         labels = self.labels or []
         keys = key if isinstance(key, tuple) and key not in labels else (key,)
         if any(not isinstance(each, int | np.integer) and each not in labels for each in keys):
@@ -70,7 +70,9 @@ def table(labels: Sequence[Any], columns: dict[str, Estimate]) -> str:
     cells = [["", *map(str, labels)]]
     for name, estimate in columns.items():
         values, stds = (np.reshape(a, (len(labels), -1)).T for a in (estimate.value, estimate.std))
-        cells += [[name, *map(_number, *pair)] for pair in zip(values, stds, strict=True)]
+        cells += [
+            [name, *map(_number, *pair, strict=True)] for pair in zip(values, stds, strict=True)
+        ]
     return _aligned(cells)
 
 

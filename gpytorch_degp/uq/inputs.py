@@ -104,7 +104,7 @@ class Distribution:
     @staticmethod
     def of(
         inputs: Inputs, d: int | None = None, columns: Names = None, categories: Any = None
-    ) -> "Distribution":
+    ) -> Distribution:
         """For a model's d inputs, with those names and categories; or for as many as are given."""
         if isinstance(inputs, Distribution):
             return inputs
@@ -150,7 +150,7 @@ class Distribution:
                 raise ValueError(f"The distribution of {name} gives NaN; check its parameters.")
         return X
 
-    def tabulated(self) -> "Distribution":
+    def tabulated(self) -> Distribution:
         """The same to about six digits, as plain numbers that a file can hold."""
         steps = np.linspace(-FURTHEST, FURTHEST, KNOTS)[:, None]
         self(np.zeros(self.width))  # refuses one that gives NaN

@@ -65,7 +65,7 @@ class Limits:
     def has_limit(self) -> NDArray:
         return np.isfinite(self.lower) | np.isfinite(self.upper)
 
-    def limited(self) -> "Limits":
+    def limited(self) -> Limits:
         """Without the outputs that have no limit."""
         kept = np.flatnonzero(self.has_limit)
         if not len(kept):
@@ -73,7 +73,7 @@ class Limits:
         parts = [self.models[i] for i in kept.tolist()], self.lower[kept], self.upper[kept]
         return Limits(*parts, self.parallel, self.caution)
 
-    def ways(self) -> list["Limits"]:
+    def ways(self) -> list[Limits]:
         """The separate ways to fail, of which any one will do."""
         if self.parallel and len(self.models) > 1:
             return [self]

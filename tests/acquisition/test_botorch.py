@@ -77,7 +77,7 @@ def test_gradients_agree_with_finite_differences(kind, name):
     acquisition = ALL[name](well_conditioned(kind))
     q = 6 if "KG" in name else 1 if name in (*ANALYTIC, "GIBBON", "qMES") else 2
     X = uniform(2, q, 2, seed=3).requires_grad_()
-    assert torch.autograd.gradcheck(acquisition, X, atol=1e-5, rtol=1e-3)
+    assert torch.autograd.gradcheck(acquisition, X, eps=1e-5, atol=1e-5, rtol=1e-3)
 
 
 @KINDS

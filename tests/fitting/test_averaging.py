@@ -6,7 +6,18 @@ import torch
 
 from gpytorch_degp import DerivativeGP
 
-from ..helpers import close, moments, normal, plain_fit, quiet_fit, rmse, sample, tensor, uniform
+from ..helpers import (
+    close,
+    moments,
+    normal,
+    plain_fit,
+    quiet_fit,
+    rmse,
+    sample,
+    tensor,
+    uniform,
+    with_gradient,
+)
 
 
 def test_the_report_has_the_weights_of_the_prediction():
@@ -142,3 +153,13 @@ def test_missing_slopes_hide_no_subspace():
     G[uniform(14, 6, seed=2) < 0.3] = torch.nan
     quiet_fit(model := DerivativeGP(X, y, grad=G), consider=["subspace"])
     assert model.structure.form.subspace == 1 and rmse(model, test, truth) < 1e-2 * truth.std()
+
+
+def test_mirror_images_on_a_grid_do_not_outweigh_the_slopes():
+    def f(X):
+        return (X**2 - (5 * X).cos() / 2).sum(-1) + X.prod(-1)
+
+    levels, test = torch.linspace(-1, 1, 4).double(), 2 * uniform(200, 2) - 1
+    X, y, G = with_gradient(f, torch.cartesian_prod(levels, levels))
+    quiet_fit(model := DerivativeGP(X, y, grad=G))
+    assert rmse(model, test, f(test)) < 0.3 * f(test).std()  # 0.63 from the values alone

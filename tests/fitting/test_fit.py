@@ -158,7 +158,7 @@ def test_frozen_noise_and_warps_stay():
     before = [parameter.requires_grad_(False).clone() for parameter in frozen]
     second = quiet_fit(model, consider=())
     assert (second.noise, second.warp) == (first.noise, first.warp)
-    assert all(map(torch.equal, frozen, before)) and second.loss < first.loss + 1
+    assert all(map(torch.equal, frozen, before, strict=True)) and second.loss < first.loss + 1
 
 
 def test_bounds_that_are_left_to_the_optimiser_hold():

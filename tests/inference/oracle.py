@@ -106,7 +106,7 @@ class Oracle:
     def latent(self, X):
         """The mean and the covariance of the errors, in the kernel's units."""
         cross = self.covariance(X, self.X)
-        W = torch.cat(list(map(self.weights, X, cross.split(self.width))))
+        W = torch.cat(list(map(self.weights, X, cross.split(self.width), strict=True)))
         mean = (W @ self.data).view(len(X), -1)
         mean[:, 0] += self.constant
         return mean, self.covariance(X, X) - W @ cross.mT - cross @ W.mT + W @ self.K @ W.mT

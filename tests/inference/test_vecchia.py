@@ -265,7 +265,7 @@ def test_acquisition_and_conditioning():
     box, best = torch.tensor([[0.0, 0], [1, 1]]).double(), model.train_targets.max()
     highest = smooth(uniform(5000, 2)).max()
     for kind, q in (LogExpectedImprovement, 1), (qLogExpectedImprovement, 2):
-        X = optimize_acqf(kind(model, best), box, q, 2, 32, {"maxiter": 20})[0]
+        X = optimize_acqf(kind(model, best), box, q, 4, 128, {"maxiter": 20})[0]
         assert smooth(X).max() > highest - 0.01
     updated = model.condition_on_observations(X[:1], smooth(X[:1]))
     close(moments(updated, X[:1])[0, 0], smooth(X[:1]), atol=1e-6)

@@ -41,8 +41,9 @@ def lumpy(x):
     ],
 )
 def test_cutest_problems_reach_their_published_minima(name, least):
-    run = cutest.Case(name).run("ours")
-    assert run.success and run.values.min() == pytest.approx(least, rel=1e-5)
+    run = (case := cutest.Case(name)).run("ours")
+    assert run.success and case.problem.maxcv(run.x) <= cutest.ACCURACY
+    assert case.problem.fun(run.x) == pytest.approx(least, rel=1e-5)
 
 
 def test_a_pole_at_a_bound():

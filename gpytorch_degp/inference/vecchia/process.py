@@ -94,7 +94,7 @@ class VecchiaProcess(Solved):
         white = rows.from_unbatched(whiten(gap, self.trend.factor))
         return [(-white, white)]
 
-    def estimate(self, rows: Rows) -> "_Estimate":
+    def estimate(self, rows: Rows) -> _Estimate:
         """The weights of the data in the prediction of plain `rows`."""
         system, flat = self.system, rows.unbatched()
         around, shape = self.around(flat.X), (*rows.batch_shape, rows.shape[0])
@@ -138,7 +138,7 @@ class VecchiaProcess(Solved):
             return piece_size(features * self.count * batch, rows.X.device)
         return max(self.piece_points // max(batch, 1), 1) * rows.terms.width
 
-    def around(self, X: Tensor) -> "_Around":
+    def around(self, X: Tensor) -> _Around:
         """The neighbourhoods of `X`, `(n, d)`. The last are kept, as several calls need them."""
         if is_transformed(X):
             raise NotImplementedError(CONFLICTS.refusal({Feature.TORCH_FUNC}))
