@@ -221,7 +221,8 @@ def _affordable(rows: Tensor, dim: int) -> Tensor:
     """All of `rows`, or a repeatable sample if their rays would hold too many numbers."""
     if len(rows) <= (most := piece_size(dim, rows.device)):
         return rows
-    return rows[np.sort(np.random.default_rng(0).choice(len(rows), most, replace=False))]
+    chosen = np.random.default_rng(0).choice(len(rows), most, replace=False)
+    return rows[torch.from_numpy(np.sort(chosen))]
 
 
 def _predicted(prior: Prior, likelihood: Likelihood, data: Dataset, index: Tensor) -> Tensor:

@@ -133,8 +133,8 @@ class FieldGP(Model):
                 if return_std:
                     found[1, start:end] = posterior.variance.sqrt().cpu()
                 found[0, start:end], start = posterior.mean.cpu(), end
-        found = found.reshape(len(found), *rows.X.shape[:-1], m, len(listed))
-        found = found[..., 0] if operators is None else found
+        widths = () if operators is None else (len(listed),)
+        found = found.reshape(len(found), *rows.X.shape[:-1], m, *widths)
         return (found[0], found[1]) if return_std else found[0]
 
     def posterior(  # type: ignore[override]

@@ -95,7 +95,7 @@ def off_plateau(history: History, run: int) -> NDArray | None:
     steepest = sizes[history.y[runs] <= history.y[runs[0]]].max(0)
     if len(runs) < 2:
         return None
-    last = Segment.between(history, runs[-2], run)
+    last = Segment.between(history, int(runs[-2]), run)
     span = 1 if abs(last.discrepancy[0]) > abs(last.bend[0]) / 4 + last.error[0] else 3
     flat = (sizes[-span:] < VANISHED * steepest).all(0)
     before = runs[len(runs) - 1 - (sizes >= ALIVE * steepest)[::-1].argmax(0)]

@@ -85,7 +85,7 @@ class Limits:
             for model, *own in zip(self.models, self.lower, self.upper, doubts, strict=True)
             for lower, upper in ((own[0], np.inf), (-np.inf, own[1]))
         ]
-        return [each for each in sides if np.isfinite([each.lower, each.upper]).any()]
+        return [each for each in sides if np.isfinite(np.r_[each.lower, each.upper]).any()]
 
     def margins(self, values: NDArray) -> NDArray:
         """Of the outputs' `values`, `(..., m)`, each in that output's own spread."""
