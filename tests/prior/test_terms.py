@@ -112,10 +112,7 @@ def positive(X):
 
 
 def test_the_output_warp_follows_the_chain_rule():
-    X, operators = (
-        uniform(4, 2),
-        [*gradient(2), *hessian(2), *map(Partial, [0], [0], [1], strict=True)],
-    )
+    X, operators = uniform(4, 2), [*gradient(2), *hessian(2), Partial(0, 0, 1)]
     model = DerivativeGP(
         X, positive(X), derivatives=observe(positive, X, operators), normalize=False
     )
