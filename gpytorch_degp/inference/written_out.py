@@ -95,7 +95,7 @@ class WrittenOut:
         self.singles = [size * heights, -(lengths**-2)] if form.additive else []
         self.has_single_inputs = bool(self.factors or self.singles)
 
-        self.centres, self.stretch = self._warped(data.points)
+        self.centres, self.stretch = map(_by_input, self._warped(data.points))
         self.places = data.point * (data.dim + 1) + data.axes + 1
         self.along = ((data.orders == 1) & (data.axes < 0)).nonzero()[:, 0]
         self.along_points = data.point[self.along]
@@ -105,7 +105,8 @@ class WrittenOut:
     def weighted(self, weights: Tensor, rounding: float) -> WrittenOut:
         """For a posterior mean that has these `weights` on the rows, and that `rounding` error."""
         own, table = copy.copy(self), self._tabled(weights)
-        own.weights, own.rounding = [table[:, :1], table[:, 1:] * self.stretch], rounding
+        own.weights = [_by_input(part) for part in (table[:, :1], table[:, 1:] * self.stretch)]
+        own.rounding = rounding
         return own
 
     def mean(self, X: Array) -> Array:
@@ -258,7 +259,7 @@ class WrittenOut:
     def _bent(self, steps: Array) -> Array:
         """A times each of them."""
         own = self.rates * steps
-        return own + steps @ self.V @ self.V.T if self.V.shape[-1] else own
+        return own + (self.V @ (self.V.T @ steps.mT)).mT if self.V.shape[-1] else own
 
     def _profile(self, h: Array) -> list[Array]:
         """ψ, ψ′ and ψ″, as `Mixture.derivatives` has them."""
@@ -278,10 +279,11 @@ class WrittenOut:
         """Without their `diagonal`, unless `curved`."""
         of_h, of_q, diagonal = self._bent(gaps), None, 0
         ends = self._profile((of_h * gaps).sum(-1)[..., None] / 2)
+        squares = gaps * gaps / 2 if self.has_single_inputs else 0
         if self.factors:
             share, rate = self.factors
             pulls = rate * gaps
-            bells = share * self.xp.exp(pulls * gaps / 2)
+            bells = share * self.xp.exp(rate * squares)
             factors = bells + (1 - share)
             parts, product = bells / factors, factors.prod(-1)[..., None]
             of_q, ends = parts * pulls, [product * end for end in ends]
@@ -290,7 +292,7 @@ class WrittenOut:
         slope = slope if of_q is None else slope + ends[0] * of_q
         for height, rate in zip(*self.singles, strict=True):
             pulls = rate * gaps
-            bells = height * self.xp.exp(pulls * gaps / 2)
+            bells = height * self.xp.exp(rate * squares)
             value, slopes = value + bells.sum(-1)[..., None], bells * pulls
             slope = slope + slopes
             diagonal = diagonal + slopes * pulls + bells * rate if curved else 0
@@ -306,6 +308,11 @@ class WrittenOut:
         along_q = (of_q * rays).sum(-1)[..., None]
         found = found - (second * along_h + first * along_q) * of_h
         return found - (first * along_h + k * along_q) * of_q
+
+
+def _by_input(table: Tensor) -> Tensor:
+    """Stored with the points innermost. Results inherit that, and so have long inner loops."""
+    return table.t().contiguous().t()
 
 
 def _numpy(part: Any) -> Any:
