@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
+from weakref import proxy
 
 import numpy as np
 import torch
@@ -106,7 +107,8 @@ class Informed(Objective):
             return math.inf, lambda: (0 * theta, np.eye(len(theta)))
         value = float(loss.detach().nan_to_num(math.inf, math.inf, math.inf))
         self.keep(member, value, theta, solved)
-        derive = cache(partial(self._derived, point, loss, solved, self._state))
+        # `_lowest` keeps this. A cycle through it would keep the factor after the search.
+        derive = cache(partial(Informed._derived, proxy(self), point, loss, solved, self._state))
         if self._lowest is None or value < self._lowest[0]:
             self._lowest = value, derive, theta.tobytes()
         return value, derive

@@ -212,7 +212,8 @@ def opened(
         model.given_likelihood.check_fittable(model.prior)
         rng, terms = np.random.default_rng(seed), (set(considered), set(required))
         given = given or model.given_likelihood
-        yield Problem(model.clone(), Progress(bar), method, starts, rng, *terms, given)
+        yield Problem(model.clone(), progress := Progress(bar), method, starts, rng, *terms, given)
+        progress.best = None  # it refers to the problem, whose tables can now be freed
 
 
 def derived_buffers(model: DerivativeModel) -> list[Tensor]:

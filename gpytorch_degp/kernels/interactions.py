@@ -99,7 +99,9 @@ class Interactions(Covariance):
                 terms.append(side(idle) * applied(chosen[1:])[:needed])
             return reduce(torch.add, terms)
 
-        return applied(tuple(sorted([*a.slot_kinds(), *(count + k for k in b.slot_kinds())])))[0]
+        found = applied(tuple(sorted([*a.slot_kinds(), *(count + k for k in b.slot_kinds())])))
+        applied = None  # type: ignore[assignment]  # a cycle would keep every table until collected
+        return found[0]
 
     def copies(self, d: int) -> int:
         return 16

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -19,16 +20,17 @@ _FORWARD_MODE = threading.RLock()  # torch counts its levels for the whole proce
 
 def elementwise_derivatives(fn: Function, x: Tensor, order: int) -> list[Tensor]:
     """fn(x), fn′(x), … up to `order`, for a function that acts on each entry alone."""
-
-    def up_to(order: int, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        if order == 0:
-            return fn(x), []
-        found: tuple = torch.func.vjp(partial(up_to, order - 1), x, has_aux=True)
-        last, pull_back, lower = found
-        return pull_back(torch.ones_like(last))[0], [*lower, last]
-
-    last, lower = up_to(order, x)
+    last, lower = _up_to(fn, order, x)
     return [*lower, last]
+
+
+def _up_to(fn: Function, order: int, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """The derivative of that order, and the lower ones."""
+    if order == 0:
+        return fn(x), []
+    found: tuple = torch.func.vjp(partial(_up_to, fn, order - 1), x, has_aux=True)
+    last, pull_back, lower = found
+    return pull_back(torch.ones_like(last))[0], [*lower, last]
 
 
 def directional(fn: Function, x: Tensor, slots: Sequence[Slot]) -> Tensor:
@@ -37,10 +39,18 @@ def directional(fn: Function, x: Tensor, slots: Sequence[Slot]) -> Tensor:
         return fn(x)
     (ray, idle), inner = slots[0], partial(directional, fn, slots=slots[1:])
     with _FORWARD_MODE:
+        _load_forward_mode()
         value, slope = torch.func.jvp(inner, (x.contiguous(),), (ray.expand_as(x).contiguous(),))[
             :2
         ]
     return slope if idle is None else slope + idle * value
+
+
+@cache
+def _load_forward_mode() -> None:
+    """Torch then warns of its own call of `torch.jit.script`, which no user can mend."""
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        torch.func.jvp(torch.neg, (one := torch.ones(1),), (one,))
 
 
 def apply(fn: Function, rows: Rows) -> Tensor:

@@ -1,5 +1,6 @@
 """What BoTorch, GPyTorch and the process expect of a model."""
 
+import gc
 import io
 import sys
 import unittest
@@ -26,7 +27,7 @@ from ..helpers import (
     uniform,
     well_conditioned,
 )
-from ..zoo import made, points_for
+from ..zoo import MODELS, made, points_for
 
 X, Y, G = sample(15, 2)
 TEST = uniform(4, 2, seed=1)
@@ -109,7 +110,7 @@ def test_joint_samples_at_repeated_points_have_the_right_gradient(make):
 
 
 IN_A_NEW_PROCESS = """
-import multiprocessing, threading
+import multiprocessing, threading, warnings
 from concurrent.futures import ThreadPoolExecutor
 import botorch, gpytorch, linear_operator, torch
 from threadpoolctl import threadpool_info, threadpool_limits
@@ -125,6 +126,7 @@ def settings():
 before = settings()
 from gpytorch_degp import DerivativeGP, MultiSubmodel, acquisition, fit, load
 
+warnings.simplefilter("error", FutureWarning)
 X, expected = torch.load("expected")
 torch.testing.assert_close(load("model").posterior(X).variance, expected)
 
@@ -148,6 +150,36 @@ def test_a_new_process_loads_a_file_and_fits_in_threads_and_is_left_as_it_was(tm
     save(model := made("warped ensemble"), tmp_path / "model")
     torch.save([X := points_for(model), model.posterior(X).variance], tmp_path / "expected")
     run(IN_A_NEW_PROCESS, tmp_path)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_step_and_a_prediction_leave_no_tensors_to_the_garbage_collector(name):
+    X = points_for(model := made(name))
+
+    def work():
+        model.loss().backward()
+        model.predict(X, return_std=True, operators=[Partial(), Partial(0)])
+
+    work()
+    assert not [each.shape for each in garbage_of(work) if isinstance(each, torch.Tensor)]
+
+
+def test_a_fit_leaves_none_of_its_tables_to_the_garbage_collector():
+    left = garbage_of(lambda: fit(DerivativeGP(X[:4], Y[:4], warp=None), consider=()))
+    assert left and not {type(each).__name__ for each in left} & {"Problem", "Pairs"}
+
+
+def garbage_of(work):
+    """What only reference cycles keep. The collector counts objects, and not their bytes."""
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        work()
+        gc.collect()
+        return gc.garbage.copy()
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 class Terminal(io.StringIO):
