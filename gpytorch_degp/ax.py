@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from ax.adapter.data_utils import ExperimentData
-from ax.adapter.registry import MBM_X_trans, Y_trans
+from ax.adapter.registry import MBM_X_trans
 from ax.adapter.transforms.base import Transform
+from ax.adapter.transforms.derelativize import Derelativize
+from ax.adapter.transforms.standardize_y import StandardizeY
 from ax.api.client import Client
 from ax.api.utils.generation_strategy_dispatch import choose_generation_strategy
 from ax.api.utils.structs import GenerationStrategyDispatchStruct
@@ -30,7 +32,8 @@ STEP = 1e-6  # relative; Ax's transforms are not written in torch, so they get c
 def use_gradients(client: Client, **options: Any) -> None:
     """Make the client model each metric by a `DerivativeGP`, in place of its usual strategy.
 
-    Ax's own transforms, such as a logarithmic scale, still apply, and the gradients follow them.
+    Ax's transforms of the parameters, such as a logarithmic scale, still apply, and the gradients
+    follow them. Its `Winsorize` and `BilogY` do not, since they put kinks into a smooth metric.
 
     Args:
         options: Those of `Client.configure_generation_strategy`, such as `initialization_budget`.
@@ -39,7 +42,7 @@ def use_gradients(client: Client, **options: Any) -> None:
     struct = GenerationStrategyDispatchStruct(method="custom", **options)
     strategy = choose_generation_strategy(struct, model_config=config)
     (spec,) = strategy.nodes_by_name["MBM"].generator_specs
-    spec.generator_kwargs["transforms"] = [*MBM_X_trans, *Y_trans, ChainRule]
+    spec.generator_kwargs["transforms"] = [*MBM_X_trans, Derelativize, StandardizeY, ChainRule]
     client.set_generation_strategy(strategy)
 
 

@@ -38,10 +38,12 @@ def run(client, trials):
 def test_a_constrained_search_on_a_logarithmic_scale_goes_on_from_a_file(tmp_path):
     run(client := client_for(constraints=["mass <= 16"]), 6)
     client.save_to_json_file(path := str(tmp_path / "client.json"))
-    run(client := Client.load_from_json_file(path), 4)
+    run(client := Client.load_from_json_file(path), 2)
     point, *_ = client.get_best_parameterization(use_model_predictions=False)
     assert simulate(point)[0]["cost"] == pytest.approx(3, abs=0.05) and point["size"] <= 4
     assert client.get_best_parameterization()[1]["cost"][0] == pytest.approx(3, abs=0.05)
+    (far,) = client.predict([{"rate": 1e-4, "size": 6.9}])
+    assert far["mass"][0] == pytest.approx(6.9**2, rel=1e-3)
 
 
 def test_predictions_are_in_raw_units_and_have_the_given_slopes():

@@ -93,40 +93,46 @@ class _GeneratorType(type):
 torch.Generator = _GeneratorType("Generator", (), {})
 
 
+def on_host(thing, owners, strangers):
+    """Notes the tensors that were on the device by their hosts, and those that were not."""
+    if isinstance(thing, torch.Tensor):
+        if (host := getattr(thing, "host", None)) is not None:
+            owners[id(host)] = thing
+            return host
+        if thing._is_zerotensor():
+            return torch.zeros(thing.shape, dtype=thing.dtype)
+        strangers += [] if thing.is_meta else [thing]
+    elif isinstance(thing, (list, tuple)):
+        return [on_host(each, owners, strangers) for each in thing]
+    elif type(thing) is torch.device and thing.type == DEVICE.type:
+        return "cpu"
+    elif type(thing) is _GeneratorType.real and thing._cdata not in _GeneratorType.on_device:
+        raise RuntimeError("An operation on the pretend device got a generator for the CPU.")
+    return thing
+
+
+def on_device(thing, operation, args, owners):
+    """The result of that operation."""
+    if isinstance(thing, (list, tuple)):
+        return type(thing)(on_device(each, operation, args, owners) for each in thing)
+    if not isinstance(thing, torch.Tensor) or thing.is_meta:
+        return thing
+    if (owner := owners.get(id(thing))) is not None and operation._schema.is_mutable:
+        if owner.shape != thing.shape:  # it was given as `out`, and has been resized
+            with no_dispatch():
+                owner.data = OnDevice(thing)
+        return owner
+    if operation.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+        with torch.inference_mode(False):
+            return OnDevice(thing)
+    return OnDevice(thing)
+
+
 def launch(operation, args, kwargs):
     """Runs it on the CPU, unless CUDA would refuse it."""
     owners, strangers = {}, []
-
-    def on_host(thing):
-        if isinstance(thing, OnDevice):
-            owners[id(thing.host)] = thing
-            return thing.host
-        if isinstance(thing, list | tuple):
-            return list(map(on_host, thing))
-        if isinstance(thing, torch.Tensor) and thing._is_zerotensor():
-            return torch.zeros(thing.shape, dtype=thing.dtype)
-        if isinstance(thing, torch.Tensor) and not thing.is_meta:
-            strangers.append(thing)
-        elif isinstance(thing, torch.Generator) and thing._cdata not in torch.Generator.on_device:
-            raise RuntimeError(f"{operation} on the pretend device got a generator for the CPU.")
-        return "cpu" if isinstance(thing, torch.device) and thing.type == DEVICE.type else thing
-
-    def on_device(thing):
-        if isinstance(thing, list | tuple):
-            return type(thing)(map(on_device, thing))
-        if not isinstance(thing, torch.Tensor) or thing.is_meta:
-            return thing
-        if (owner := owners.get(id(thing))) is not None and operation._schema.is_mutable:
-            if owner.shape != thing.shape:  # it was given as `out`, and has been resized
-                with no_dispatch():
-                    owner.data = OnDevice(thing)
-            return owner
-        if operation.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
-            with torch.inference_mode(False):
-                return OnDevice(thing)
-        return OnDevice(thing)
-
-    plain, options = on_host(args), {name: on_host(value) for name, value in kwargs.items()}
+    plain = on_host(args, owners, strangers)
+    options = {name: on_host(value, owners, strangers) for name, value in kwargs.items()}
     if strangers and not may_mix(operation, args, strangers):
         raise RuntimeError(f"{operation} got tensors on the pretend device and on the CPU.")
     if operation.overloadpacket in PRODUCTS and not plain[0].is_floating_point():
@@ -142,7 +148,7 @@ def launch(operation, args, kwargs):
         return result
     if torch.Tag.inplace_view in operation.tags:
         return return_and_correct_aliasing(operation, args, kwargs, OnDevice(result))
-    return on_device(result)
+    return on_device(result, operation, args, owners)
 
 
 def may_mix(operation, args, strangers):
