@@ -14,6 +14,7 @@ from .problem import Fit, Parameters, Problem
 from .starts import noise_levels, optional_noise, with_noise
 from .training import BRISK, LARGE, THOROUGH, screened, trained, uses_cheap_likelihood
 from .training_data import CHEAP_ROWS
+from .unseen import tested, unseen_points
 
 EVIDENCE = 2.5  # nats that noise must gain at an order, or else the data is taken as exact
 AVERAGED_ROWS = 3000  # in all the members together; past this, there is only one
@@ -115,6 +116,8 @@ def _on_all_data(
     is_plain = not (fit.structure.form.used or fit.structure.output_warp)
     effort = LARGE if len(candidate.view.data) > CHEAP_ROWS else THOROUGH if is_plain else BRISK
     slack = float(f"{NEGLIGIBLE * candidate.spread(0):.2g}")  # so that any units give the same bits
+    if len(unseen := unseen_points(problem, fit)):
+        return tested(problem, fit, unseen, slack)
     return Candidate(problem, trained(problem, [fit], effort, cheap=False, nugget_noise=slack))
 
 
@@ -134,7 +137,7 @@ def _with_needed_noise(best: Candidate) -> Candidate:
                 BRISK if is_small else Effort(0, 0),
             )
             fit = trained(problem, [start], effort, cheap=False, to_beat=allowed)
-            quieter, least = Candidate(problem, fit), FAINT * float(best.view.size[0])
+            quieter, least = replace(best, fit=fit, sampled=False), FAINT * float(best.view.size[0])
             is_worse = is_small and quieter.error > max(WORSE * best.error, least)
             if fit.loss < (best.fit.loss - EVIDENCE if is_worse else allowed):
                 best = quieter

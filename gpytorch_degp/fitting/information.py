@@ -108,7 +108,8 @@ class Informed(Objective):
         value = float(loss.detach().nan_to_num(math.inf, math.inf, math.inf))
         self.keep(member, value, theta, solved)
         # `_lowest` keeps this. A cycle through it would keep the factor after the search.
-        derive = cache(partial(Informed._derived, proxy(self), point, loss, solved, self._state))
+        weak: Any = proxy(self)
+        derive = cache(partial(Informed._derived, weak, point, loss, solved, self._state))
         if self._lowest is None or value < self._lowest[0]:
             self._lowest = value, derive, theta.tobytes()
         return value, derive

@@ -3,7 +3,9 @@
 import math
 
 import numpy as np
+from torch import Tensor
 
+from ..data.dataset import find_rows
 from ..inference.likelihood import Likelihood
 from .information import Informed
 from .objective import Objective
@@ -32,6 +34,7 @@ def trained(
     *,
     searches: int = 1,
     cheap: bool = True,
+    without: Tensor | None = None,
     to_beat: float = math.inf,
     nugget_noise: float = 0.0,
 ) -> Fit:
@@ -40,10 +43,14 @@ def trained(
     Args:
         effort: By default, less for more rows.
         cheap: Whether a stand-in for the likelihood of large data will do.
+        without: Points to leave out, `(k, d)`, in the view's units.
         to_beat: A search gives up if it trails this loss, and gains little.
         nugget_noise: As for `Objective`.
     """
     likelihood = _likelihood(problem, starts[0], cheap)
+    if without is not None:
+        data = likelihood.data
+        likelihood = likelihood.select((find_rows(data.points, without) < 0)[data.point])
     objective, rows = _objective(problem, likelihood, starts, nugget_noise), len(likelihood.data)
     effort = effort or (USUAL if rows <= CHEAP_ROWS / 2 else BRISK)
     if problem.progress.best is None:

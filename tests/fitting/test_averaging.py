@@ -145,6 +145,18 @@ def test_a_smooth_residual_that_passes_for_noise_widens_the_intervals():
     assert scale(False) > 2 * scale(True)
 
 
+def test_few_points_in_many_inputs_are_not_flattered_by_their_own_hyperparameters():
+    w = torch.linspace(1, 0.05, 50).double() ** 2
+
+    def f(X):
+        return ((X - 0.5) @ w / 3).exp() + (3 * X).sin() @ w / 4 + X[:, 0] * X[:, 1]
+
+    (X, y, G), (test, truth, _) = sample(25, 50, 2, f), sample(300, 50, 99, f)
+    quiet_fit(model := DerivativeGP(X, y, grad=G), consider=["tail", "metric", "product"])
+    mean, std = model.predict(test, return_std=True)
+    assert np.mean(np.abs(mean - truth.numpy()) < 1.96 * std) > 0.8
+
+
 def test_missing_slopes_hide_no_subspace():
     def f(X):
         return (4 * X @ torch.linspace(1, 0.3, 6).double()).sin()
