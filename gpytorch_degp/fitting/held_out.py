@@ -149,19 +149,23 @@ class Candidate:
         """max(1, z̄²) × (optimism × t/1.96)², with Student's t for n/2 degrees at n points.
 
         z̄² is the mean squared standardised error of the values or of the derivatives, whichever is
-        larger. It is at least 1 + `_detail`, and at least what any `unseen_errors` call for.
+        larger. It is at least 1 + `_detail`. The result is at least the `_unseen_excess`.
         """
         data, squares, rows = self.problem.data, self.misses[1].square(), self._own_rows
         kinds = [rows & (data.orders == 0), rows & (data.orders > 0)]
         kinds += [kind & self.problem.wanted for kind in kinds]
         means = [float(squares[kind].nanmean().nan_to_num(1, 1)) for kind in kinds]
-        if (unseen := self.unseen_errors) is not None:
-            variances = (self.misses[0] / self.misses[1]).square() + 0 * unseen
-            ratios = (unseen[kind].square().nansum() / variances[kind].nansum() for kind in kinds)
-            means += [float(ratio.nan_to_num(1, 1)) for ratio in ratios]
         freedom = max(len(self.problem.folds[self.problem.wanted].unique()) / 2, 1)
         doubt = float(self.optimism * stdtrit(freedom, 0.975) / Z_95) ** 2
-        return max(1.0, *means, 1 + self._detail) * doubt
+        return max(max(1.0, *means, 1 + self._detail) * doubt, self._unseen_excess)
+
+    @property
+    def _unseen_excess(self) -> float:
+        """The squares of any `unseen_errors`, over the held-out variances of their rows."""
+        if (errors := self.unseen_errors) is None:
+            return 0.0
+        variances = (self.misses[0] / self.misses[1]).square()[errors.isfinite()]
+        return float((errors.square().nansum() / variances.nansum()).nan_to_num(0, 0))
 
     @property
     def _detail(self) -> float:

@@ -172,6 +172,8 @@ def _cheap_likelihood(likelihood: Likelihood, scaling: Scaling) -> Likelihood:
     """
     data = likelihood.data
     count = min(max(CHEAP_ROWS * len(data.points) // max(len(data), 1), LEAST_POINTS), MOST_POINTS)
+    if (n := len(data.points)) <= data.dim and len(data) > CHEAP_ROWS / 2:
+        count = min(count, n - n // 5)  # which leaves some for `unseen_points`
     if (own := likelihood.cheaper(CHEAP_ROWS)) is not None:
         return own
     if count >= len(data.points):
