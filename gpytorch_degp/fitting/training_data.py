@@ -22,10 +22,8 @@ from ..prior.structure import Structure
 from .slopes import spanning_axes
 
 CHEAP_ROWS = 700  # up to here, a fit can afford a hundred exact losses
-LEAST_POINTS, MOST_POINTS = (
-    14,
-    150,
-)  # fewer say little, and the work per pair soon outweighs the rows'
+LEAST_POINTS = 14  # in a stand-in; fewer say little
+MOST_POINTS = 100  # the work per pair soon outweighs the rows'
 FEW_ZEROS = 1 / 3  # of one input's slopes, or of one order's rows
 BITS = 32  # far below the nugget, and far above what a change of units disturbs
 
