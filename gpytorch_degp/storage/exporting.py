@@ -1,5 +1,6 @@
 """Predictions as a graph of torch's own operations, which needs nothing from this package."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -50,6 +51,9 @@ def export(model: Any, return_std: bool = False) -> Exported:
     if model.batch_shape:
         raise ValueError("A model with batches of new data cannot be exported.")
     models = [model.guide] if isinstance(model, FieldGP) else outputs_of(model)
+    if (device := models[0].scaling.lower.device).type != "cpu":
+        # A trace on a GPU would fix the number of points.
+        return export(copy.deepcopy(model).cpu(), return_std).to(device)
     with torch.no_grad():
         processes = (
             [model.process()]

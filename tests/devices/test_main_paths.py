@@ -1,7 +1,6 @@
 """Everything runs on the data's device: a GPU, or else the pretend one."""
 
 import contextlib
-import copy
 import sys
 from functools import partial
 from unittest.mock import Mock
@@ -202,8 +201,7 @@ def test_handing_over_from_a_gpu(tmp_path):
         own.covar_module.base_kernel.lengthscale = 0.5
     test = uniform(5, 2, seed=1)
     expected = model.predict(test.numpy())
-    traced = model if DEVICE == "cuda:0" else copy.deepcopy(model).cpu()  # torch cannot trace here
-    close(export(traced).to(DEVICE)(test.to(DEVICE)).cpu(), expected, atol=1e-4)
+    close(export(model)(test.to(DEVICE)).cpu(), expected, atol=1e-4)
     close(torch.from_numpy(model[0].predict(test[0].numpy())), expected[:1, 0], atol=1e-4)
     save(model, tmp_path / "model")
     close(torch.from_numpy(load(tmp_path / "model").predict(test)), expected, atol=1e-4)
