@@ -157,8 +157,9 @@ def _members(
     problem: Problem, earlier: DerivativeModel | None, most: int, check_sign: bool
 ) -> tuple[list[Candidate], list[Candidate], int]:
     """Those to average; all that were tried; and how many points there were when they were."""
-    starts = [adopted(problem, each) for _, each in earlier.members()[:most]] if earlier else []
-    if earlier is not None and (members := refitted(problem, starts, earlier)):
+    previous = [each for _, each in earlier.members()[:most]] if earlier else []
+    starts = [adopted(problem, each) for each in previous]
+    if earlier is not None and (members := refitted(problem, starts, previous)):
         return members, members, earlier.record.searched_points
     tried = on_trusted_data(problem, check_sign, [start.parameters for start in starts[:1]])
     if is_negated(ranked(tried)[0].structure.trust):

@@ -40,13 +40,13 @@ class Candidate:
 
     Attributes:
         sampled: Whether a sample of large data will do.
-        unseen_errors: Any `misses` from before it was trained on their rows, `(N,)`; NaN elsewhere.
+        least_scale: The `variance_scale` that a test on unseen points has shown it to need.
     """
 
     problem: Problem
     fit: Fit
     sampled: bool = False
-    unseen_errors: Tensor | None = None
+    least_scale: float = 0.0
 
     @property
     def structure(self) -> Structure:
@@ -149,7 +149,7 @@ class Candidate:
         """max(1, z̄²) × (optimism × t/1.96)², with Student's t for n/2 degrees at n points.
 
         z̄² is the mean squared standardised error of the values or of the derivatives, whichever is
-        larger. It is at least 1 + `_detail`. The result is at least the `_unseen_excess`.
+        larger. It is at least 1 + `_detail`. The result is at least the `least_scale`.
         """
         data, squares, rows = self.problem.data, self.misses[1].square(), self._own_rows
         kinds = [rows & (data.orders == 0), rows & (data.orders > 0)]
@@ -157,15 +157,7 @@ class Candidate:
         means = [float(squares[kind].nanmean().nan_to_num(1, 1)) for kind in kinds]
         freedom = max(len(self.problem.folds[self.problem.wanted].unique()) / 2, 1)
         doubt = float(self.optimism * stdtrit(freedom, 0.975) / Z_95) ** 2
-        return max(max(1.0, *means, 1 + self._detail) * doubt, self._unseen_excess)
-
-    @property
-    def _unseen_excess(self) -> float:
-        """The squares of any `unseen_errors`, over the held-out variances of their rows."""
-        if (errors := self.unseen_errors) is None:
-            return 0.0
-        variances = (self.misses[0] / self.misses[1]).square()[errors.isfinite()]
-        return float((errors.square().nansum() / variances.nansum()).nan_to_num(0, 0))
+        return max(max(1.0, *means, 1 + self._detail) * doubt, self.least_scale)
 
     @property
     def _detail(self) -> float:

@@ -13,6 +13,7 @@ from .problem import Fit, Parameters, Problem, fitted_tensors
 from .slopes import bowl_of
 from .starts import exact, optional_noise, simplest, with_term
 from .training import REFIT, trained
+from .unseen import may_overfit
 
 GROWTH = 1.5  # with this many times the points, forms that were out of reach may now show
 SURPRISE = 10.0  # standard deviations of the new rows; sound ones stay well within that
@@ -43,14 +44,21 @@ def adopted(problem: Problem, earlier: DerivativeModel) -> Fit:
     return fit
 
 
-def refitted(problem: Problem, starts: list[Fit], earlier: DerivativeModel) -> list[Candidate]:
-    """The `adopted` members of `earlier`, after a few steps; or none, if they will not do."""
+def refitted(
+    problem: Problem, starts: list[Fit], earlier: list[DerivativeModel]
+) -> list[Candidate]:
+    """The `starts` that were `adopted` from `earlier` members, after a few steps; or none."""
     possible = problem.starts == 1 and all(_is_possible(problem, start) for start in starts)
-    if not (possible and _still_serves(problem, starts[0], earlier)):
+    if not (possible and _still_serves(problem, starts[0], earlier[0])):
         return []
     problem.progress.best = lambda: starts[0]
-    fits = (trained(problem, [start], REFIT, cheap=False) for start in starts)
-    return ranked([Candidate(problem, fit) for fit in fits])
+    members = []
+    for start, member in zip(starts, earlier, strict=True):
+        fit = trained(problem, [start], REFIT, cheap=False)
+        # Its hyperparameters have now seen every point, so only the earlier test can tell.
+        least = float(member.variance_scale) if may_overfit(problem, fit) else 0.0
+        members.append(Candidate(problem, fit, least_scale=least))
+    return ranked(members)
 
 
 def _still_serves(problem: Problem, fit: Fit, earlier: DerivativeModel) -> bool:

@@ -1,6 +1,7 @@
 """The data as one `Trust` has it, in units of its own."""
 
 import copy
+import math
 from dataclasses import replace
 from functools import cached_property
 
@@ -162,6 +163,11 @@ class TrainingData:
         )
 
 
+def has_few_points(data: Dataset) -> bool:
+    """Whether a parameter for each input is enough to fit every value."""
+    return len(data.points) <= data.dim
+
+
 def _cheap_likelihood(likelihood: Likelihood, scaling: Scaling) -> Likelihood:
     """Its own stand-in, or else the exact one of some of the points.
 
@@ -170,8 +176,8 @@ def _cheap_likelihood(likelihood: Likelihood, scaling: Scaling) -> Likelihood:
     """
     data = likelihood.data
     count = min(max(CHEAP_ROWS * len(data.points) // max(len(data), 1), LEAST_POINTS), MOST_POINTS)
-    if (n := len(data.points)) <= data.dim and len(data) > CHEAP_ROWS / 2:
-        count = min(count, n - n // 5)  # which leaves some for `unseen_points`
+    if has_few_points(data) and len(data) > CHEAP_ROWS / 2:
+        count = min(count, math.ceil(0.8 * len(data.points)))  # leaves some for `unseen_points`
     if (own := likelihood.cheaper(CHEAP_ROWS)) is not None:
         return own
     if count >= len(data.points):

@@ -151,10 +151,13 @@ def test_few_points_in_many_inputs_are_not_flattered_by_their_own_hyperparameter
     def f(X):
         return ((X - 0.5) @ w / 3).exp() + (3 * X).sin() @ w / 4 + X[:, 0] * X[:, 1]
 
-    (X, y, G), (test, truth, _) = sample(25, 50, 2, f), sample(300, 50, 99, f)
-    quiet_fit(model := DerivativeGP(X, y, grad=G), consider=["tail", "metric", "product"])
-    mean, std = model.predict(test, return_std=True)
-    assert np.mean(np.abs(mean - truth.numpy()) < 1.96 * std) > 0.8
+    (X, y, G), (test, truth, _) = sample(26, 50, 2, f), sample(300, 50, 99, f)
+    model = None
+    for n in 25, 26:  # a whole fit, and a refit
+        model, earlier = DerivativeGP(X[:n], y[:n], grad=G[:n]), model
+        quiet_fit(model, consider=["tail", "metric", "product"], start_from=earlier)
+        mean, std = model.predict(test, return_std=True)
+        assert np.mean(np.abs(mean - truth.numpy()) < 1.96 * std) > 0.8
 
 
 def test_missing_slopes_hide_no_subspace():
