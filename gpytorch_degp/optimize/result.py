@@ -23,7 +23,10 @@ ENDINGS = {
     NOISY: (0, f"{HOLD} to the measured noise in the gradients, which limits the accuracy."),
     "": (1, "The evaluations are used up, and the best point does not meet the conditions yet."),
     "infeasible": (2, "No feasible point was found."),
-    "failed": (3, "No evaluation has succeeded."),
+    "failed": (
+        3,
+        "No evaluation succeeded: each gave a value or a slope that is not finite.",
+    ),
     STALLED: (4, "No step gains anything, although the first-order conditions do not hold."),
     CONTRADICTED: (4, "The gradients contradict the values: they are wrong, or f has a kink here."),
 }
@@ -74,7 +77,7 @@ def result_of(history: History, box: Box, ends: dict[int, str], gtol: float | No
         conditions, outcome = _conditions(history, box, best), ends.get(best, "")
         if not history.feasible[best]:
             outcome = "infeasible"
-        elif conditions.excess(gtol) <= 1:
+        elif conditions.excess(gtol) <= 1 and outcome != CONTRADICTED:
             outcome = CONVERGED
         found = {"x": history.X[best].copy(), "fun": float(history.y[best])}
         found |= {"jac": history.grad[best].copy(), "maxcv": float(history.violation[best])}

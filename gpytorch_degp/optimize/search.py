@@ -49,6 +49,7 @@ class Search:
     """Runs are numbers in the history. Neither that nor the box has any fixed inputs.
 
     When steps fail for no clear reason, it measures the noise on a short line from the centre.
+    Before a bias in the gradients may explain that, it checks them on such a line at a steep run.
 
     Attributes:
         tried: The runs that its steps led to since it last did that.
@@ -77,6 +78,9 @@ class Search:
 
     def step(self, history: History, box: Box, tolerances: Tolerances) -> Step | None:
         """The next point, or `None` with an `outcome`."""
+        if self._has_witness and len(self.probes) == 2:
+            is_wrong = _is_wrong_where_steep(history, self.probes, self.bias)
+            self.outcome, self.probes = CONTRADICTED if is_wrong else NOISY, []
         while not (self.outcome or self.probes):
             if step := self._decided(history, box, tolerances):
                 return step
@@ -88,6 +92,9 @@ class Search:
         self, history: History, box: Box, origin: int, new: int, expected: float
     ) -> dict[str, Any]:
         """Take in the run of its last step. Gives any changes to the history's noise and doubts."""
+        if self._has_witness:
+            self.probes.append(new)
+            return {}
         if self.probes:
             self.probes = [] if history.failed[new] else [*self.probes, new]
             found = Measured.along(history, self.probes)
@@ -100,17 +107,24 @@ class Search:
             return self._compared(history, origin, new)
         if self.descent.takes(history, new):  # a way off a plateau or a saddle
             self.descent, self.has_retreated = Descent.starting(history, box, new), False
+        if Segment.between(history, origin, new).unexplained.any():  # a slope may be left at zero
+            self._start_probing(history, origin + new - self.descent.centre, PROBE)
         return {}
+
+    @property
+    def _has_witness(self) -> bool:
+        """Whether the `probes` start from a steep run."""
+        return bool(self.probes) and self.probes[0] != self.descent.centre
 
     def _decided(self, history: History, box: Box, tolerances: Tolerances) -> Step | None:
         """A step; or else it changes its state."""
         centre, (tol, gtol, max_step) = self.descent.centre, tolerances
         found, is_feasible = Conditions.at(history, centre, box), history.feasible[centre]
         excess = found.excess(gtol) if is_feasible else np.inf
-        if excess <= (AIM if gtol is None else 1):
+        if excess <= (AIM if gtol is None else 1) and not np.any(self.bias):
             return self._end(history, box, CONVERGED)
         if self.is_stalled or np.any(self.bias):
-            self._judge(history, found)
+            self._judge(history, found, is_level=excess <= 1)
             return None
         is_puzzled = self._is_puzzled(history)
         if not (is_puzzled or self._is_sluggish(history)):
@@ -148,16 +162,22 @@ class Search:
             self.outcome = outcome
         return None
 
-    def _judge(self, history: History, found: Conditions) -> None:
+    def _judge(self, history: History, found: Conditions, is_level: bool) -> None:
         """Ends if the gradients' error explains the trouble, or if it is too large to go on."""
         weights, centre = np.append(1, np.abs(found.multipliers)), self.descent.centre
         bias, scatter = ((weights * each).sum() for each in (self.bias, history.slope_noise))
         left, steepest = np.linalg.norm(history.width * [found.residual, found.steepest], axis=-1)
+        if bias:  # it is along one line, so inputs that are steep across that cannot excuse it
+            steepest = np.linalg.norm(found.steepest * self.stride)
+            steepest /= np.linalg.norm(self.stride / history.width)
         is_wrong = bias > NOISIEST * steepest and _is_resolved(history, self.stride)
         self.stalls += self.is_stalled or is_wrong
         if history.feasible[centre] and left / CLEAR <= bias + scatter <= NOISIEST * steepest:
+            if bias and (witness := _steepest_run(history, self.stride)) != centre:
+                self.probes = [witness]
+                return
             self.outcome = NOISY
-        elif self.stalls >= STALLS:
+        elif self.stalls >= STALLS or (is_wrong and is_level):
             self.outcome = CONTRADICTED if is_wrong else STALLED
         elif is_wrong:  # noise can look like that once, by chance
             self.descent.radius = self.descent.distance(self.stride) / PROBE
@@ -232,6 +252,24 @@ class Search:
         errors = history.errors[self.descent.centre]
         hidden = errors[0] + (np.abs(self.descent.merit.multipliers) * errors[1:]).sum()
         return max(SLUGGISH * sum(self.gains), hidden * (CLEAR if history.is_noisy else 0.01))
+
+
+def _steepest_run(history: History, stride: NDArray | float) -> int:
+    """In the inputs that `stride` moves, among the runs that are no higher than the first."""
+    runs = np.flatnonzero(history.usable)
+    runs = runs[history.y[runs] <= history.y[runs[0]]]
+    return int(runs[np.linalg.norm(history.grad[runs] * stride, axis=-1).argmax()])
+
+
+def _is_wrong_where_steep(history: History, runs: list[int], bias: NDArray | float) -> bool:
+    """Whether the slopes' error has grown with them, as it does with a wrong sign or order.
+
+    Near a minimum, such an error is small too, and so would pass for a slight `bias`.
+    """
+    step, stride = Segment.between(history, *runs), np.subtract(*history.X[runs])
+    allowed = bias * np.linalg.norm(stride / history.width)
+    allowed += NOISIEST * np.linalg.norm(history.slopes[runs[0]] * stride, axis=-1)
+    return bool(step._replace(leeway=step.leeway + allowed).unexplained.any())
 
 
 def _is_resolved(history: History, stride: NDArray | float) -> bool:

@@ -174,6 +174,19 @@ def test_wrong_gradients_are_no_success(offset):
     assert (result.success, result.status) == (False, 4) and "contradict" in result.message
 
 
+@pytest.mark.parametrize("unit", [1e-3, 1e3])
+@pytest.mark.parametrize("mistake", [np.negative, np.flip])
+def test_a_mistake_that_shrinks_with_the_gradient_is_no_noise(mistake, unit):
+    result = minimize(lambda x: (unit * rosen(x), unit * mistake(rosen_der(x))), [-1.2, 1, 0.5])
+    assert (result.success, result.status) == (False, 4) and "contradict" in result.message
+
+
+@pytest.mark.parametrize("start", [-3, 4])
+def test_a_slope_that_was_left_at_zero_is_no_success(start):
+    result = minimize(lambda x: (((x - 1) ** 2).sum(), 2 * (x - 1) * [0, 1]), [start, 2])
+    assert (result.success, result.status) == (False, 4) and "contradict" in result.message
+
+
 def test_a_function_with_no_minimum_is_no_success():
     assert not minimize(lambda x: (x.sum(), np.ones(2)), [0, 0], max_evaluations=300).success
 
