@@ -162,6 +162,7 @@ def _with_varying_noise(leader: Candidate) -> list[Fit]:
         (pilot(problem, structure.trust), leader.fit),
     )
     starts = [fit.having(varying=True).starting_at(flat) for fit in fits]
-    if all(trained(problem, [start], BRISK, to_beat=needed).loss > needed for start in starts):
+    rivals = (start for start in starts if problem.are_comparable(start, leader.fit))
+    if all(trained(problem, [start], BRISK, to_beat=needed).loss > needed for start in rivals):
         return []
     return member_fits(problem, trained(problem, starts[:1]))

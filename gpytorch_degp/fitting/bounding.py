@@ -39,7 +39,8 @@ def within_bounds(
 
     if bounds.sites(process(best.fit)).log_chance > CERTAIN:
         return members
-    rivals = (screened(problem, [each.fit], cheap=False)[0] for each in ranked(tried))
+    fits = [each.fit for each in ranked(tried) if problem.are_comparable(each.fit, best.fit)]
+    rivals = (screened(problem, [fit], cheap=False)[0] for fit in fits)
     chosen = min([best.fit, *rivals], key=loss)
     fits = screened(problem, [chosen, *_stretched(problem, chosen)], cheap=False)
     return [Candidate(problem, min(fits, key=loss))]

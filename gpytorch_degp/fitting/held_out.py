@@ -65,10 +65,11 @@ class Candidate:
     def _sampled(self) -> tuple[Likelihood, Tensor]:
         """With the numbers of its rows in the view."""
         view, cheap = self.view, self.view.training(self.structure, cheap=True)
-        if not (self.sampled and (cheap.is_dense or view.likelihood.is_dense)):
-            return view.likelihood, torch.arange(len(view.data), device=view.rows.device)
-        mask = view.data.sample(max(SAMPLE_ROWS, 2 * len(cheap.data)))
-        return view.likelihood.joint.select(mask), view.data.selection(mask)
+        likelihood, mask = view.likelihood, view.usable(self.structure)
+        if self.sampled and (cheap.is_dense or likelihood.is_dense):
+            rows = max(SAMPLE_ROWS, 2 * len(cheap.data))
+            likelihood, mask = likelihood.joint, view.data.sample(rows, among=mask)
+        return likelihood.select(mask), view.data.selection(mask)
 
     @cached_property
     def _held_out(self) -> HeldOut:
@@ -80,8 +81,8 @@ class Candidate:
     def misses(self) -> Tensor:
         """Each given row's error, in the user's units and in standard deviations, `(2, N)`.
 
-        Derivatives are along rays as long as the data's range. Results that are set aside are
-        predicted from all the rest.
+        Derivatives are along rays as long as the data's range. Results that are set aside, or that
+        its output warp cannot take, are predicted from all the rest.
         """
         problem, view, trust = self.problem, self.view, self.structure.trust
         result = problem.data.values.new_full((2, len(problem.data)), torch.nan)
@@ -90,9 +91,9 @@ class Candidate:
         found = problem.using(self.fit, lambda p: _misses(p, likelihood.data, held_out))
         result[:, view.rows[rows]] = found
         result[0, view.rows] *= view.units
-        if trust.outliers or trust.odd or trust.ignored:
+        if trust.outliers or trust.odd or trust.ignored or self._unusable.any():
             whole = problem.view(Trust(rescaled=trust.rescaled))
-            rows = (~trust.fitted(problem.data))[whole.rows].nonzero()[:, 0]
+            rows = (~trust.fitted(problem.data) | self._unusable)[whole.rows].nonzero()[:, 0]
             rows = _affordable(rows, problem.data.dim)
             data = view.standardised(whole.modelled)
             found = problem.using(self.fit, lambda p: _predicted(p, likelihood, data, rows))
@@ -126,13 +127,28 @@ class Candidate:
     def _by_point(self, rows: Tensor, least: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """For the values and for the derivatives: each point's error, and its share of a mean."""
         data = self.problem.data
-        errors = self.misses[0].hypot(least[data.orders])
+        errors = (self._strain * self.misses[0]).hypot(least[data.orders])
         for kind in data.orders == 0, data.orders > 0:
             if (used := rows & kind & errors.isfinite()).any():
                 points, index = data.point[used].unique(return_inverse=True)
                 squares = errors.new_zeros(len(points)).index_add(0, index, errors[used] ** 2)
                 shares = self.problem.importance[points]
                 yield squares.sqrt(), shares / shares.sum()
+
+    @cached_property
+    def _unusable(self) -> Tensor:
+        """The given rows that its output warp cannot take, which only update the fitted model."""
+        rows = torch.zeros_like(self.problem.data.point, dtype=torch.bool)
+        return rows.index_fill(0, self.view.rows[~self.view.usable(self.structure)], True)
+
+    @cached_property
+    def _strain(self) -> float:
+        """By how much that update raises the errors, if those rows surprise it more than others."""
+        if not self._unusable.any():
+            return 1.0
+        squares = self.misses[1].square()
+        usual = squares[self._own_rows & ~self._unusable].nanmean().clamp_min(1)
+        return float((squares[self._unusable].nanmean() / usual).nan_to_num(1).clamp_min(1).sqrt())
 
     def spread(self, order: int) -> float:
         """The root mean square error at an order, over that order's size; 0 without any rows."""

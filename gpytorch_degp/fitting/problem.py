@@ -21,7 +21,6 @@ from ..prior.features import LEARNED_INPUT_WARP, Feature
 from ..prior.prior import Prior
 from ..prior.structure import Structure
 from ..prior.terms import ANY_TERM, TERMS
-from ..solvers.solver import HeldOut
 from .progress import one_blas_thread, progress_bar
 from .training_data import TrainingData
 
@@ -163,6 +162,11 @@ class Problem:
             self._views[trust] = TrainingData(self.model, self.given, self.folds, trust)
         return self._views[trust]
 
+    def are_comparable(self, one: Fit, other: Fit) -> bool:
+        """Whether their losses are, since both can take the same rows."""
+        usable = self.view(one.structure.trust).usable
+        return usable(one.structure).equal(usable(other.structure))
+
     def switches(self, structure: Structure) -> Tensor:
         return structure.switches(self.model.likelihood.active)
 
@@ -178,11 +182,6 @@ class Problem:
         prior = self.view(fit.structure.trust).prior(fit.structure)
         with torch.no_grad():
             return self.call(lambda: work(prior), fit.parameters, self.switches(fit.structure))
-
-    def held_out(self, fit: Fit, folds: Tensor) -> HeldOut:
-        """For the rows of `fit`'s view, in its units."""
-        likelihood = self.view(fit.structure.trust).likelihood
-        return self.using(fit, lambda prior: likelihood.held_out(prior, folds))
 
 
 @contextmanager

@@ -91,9 +91,9 @@ class TrainingData:
     def features(self) -> set[Feature]:
         return features_of(self.data)
 
-    def suits(self, structure: Structure) -> bool:
-        """Whether the chain rule through any output warp has all the rows that it needs."""
-        return not structure.output_warp or bool(self.data.composable.all())
+    def usable(self, structure: Structure) -> Tensor:
+        """The rows that the chain rule through any output warp can take, `(N,)`."""
+        return self.data.composable if structure.output_warp else torch.ones_like(self.informative)
 
     @cached_property
     def distinct(self) -> Tensor:
@@ -119,6 +119,7 @@ class TrainingData:
             mask = mask & self._spanning
         if self.mostly_equations:
             mask = torch.ones_like(mask)
+        mask = mask & self.usable(structure)
         if (key := (mask.cpu().numpy().tobytes(), cheap)) not in self._training:
             self._training[key] = (
                 _cheap_likelihood(self.training(structure, False), self.scaling)

@@ -303,7 +303,7 @@ class ModelState(Float64, GP):
         process = in_user_units(latent)
         if latent.prior.output.is_linear:
             return process
-        # Derivatives that came later, without a value, can only update the linearised model.
+        # Derivatives without a value can only update the linearised model.
         data = self.trusted_data
         if len(rest := (~data.composable).nonzero()):
             given = data.values[rest[:, 0]], data.variances[rest[:, 0]]

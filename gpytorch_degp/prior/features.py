@@ -4,6 +4,8 @@ from collections.abc import Mapping, Set
 from enum import StrEnum
 from typing import NamedTuple
 
+import torch
+
 from ..data.dataset import Dataset
 from ..operators import SUMS
 
@@ -26,6 +28,7 @@ class Feature(StrEnum):
     ONLY_DISCRETE = "only discrete columns"
     SUMS = "sums of operators as data"
     LONE_DERIVATIVES = "derivatives without a value"
+    LONE_ORDER = "an order of derivatives that never has a value"
     SKIPPED_ORDERS = "higher derivatives without the lower ones"
     CURVATURE = "data above order 1"
     HIGH_ORDER = f"data above order {MAX_WARPED_ORDER}"
@@ -60,6 +63,7 @@ def features_of(data: Dataset) -> set[Feature]:
     found = {
         Feature.SUMS: data.has_sums,
         Feature.LONE_DERIVATIVES: lone.any(),
+        Feature.LONE_ORDER: not torch.isin(data.orders[lone], data.orders[~lone]).all(),
         Feature.SKIPPED_ORDERS: (~data.composable & ~lone & (data.orders != SUMS)).any(),
         Feature.CURVATURE: data.max_order > 1,
         Feature.HIGH_ORDER: data.max_order > MAX_WARPED_ORDER,
@@ -79,7 +83,8 @@ LOGARITHM = Conflicts(
 LEARNED_OUTPUT_WARP = Conflicts(
     'output_warp="auto"',
     {
-        **LOGARITHM.reasons,
+        **{each: LOGARITHM.reasons[each] for each in (Feature.SUMS, Feature.SKIPPED_ORDERS)},
+        Feature.LONE_ORDER: "the chain rule needs some values to learn their noise",
         **dict.fromkeys(
             [Feature.OWN_KERNEL, Feature.FROZEN_KERNEL, Feature.OWN_MEAN, Feature.OWN_NOISE],
             "those describe f itself",
