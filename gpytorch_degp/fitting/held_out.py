@@ -157,8 +157,13 @@ class Candidate:
 
     @property
     def optimism(self) -> float:
-        """1 + (p/N)²: how much p hyperparameters that have seen all N rows flatter the errors."""
-        return 1 + (self.fit.free / max(int(self._own_rows.sum()), 1)) ** 2
+        """How much p hyperparameters that have seen all N rows flatter the errors.
+
+        That is 1 + (p/N)², or 1/(1 − leverage) if it is more: beside noisy or missing derivatives,
+        they may spend themselves on the few values.
+        """
+        counted = 1 + (self.fit.free / max(int(self._own_rows.sum()), 1)) ** 2
+        return max(counted, 1 / (1 - self.fit.leverage))
 
     @cached_property
     def variance_scale(self) -> float:

@@ -6,6 +6,7 @@ projected out (Gilmour, Thompson and Cullis 1995).
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 from weakref import proxy
@@ -24,6 +25,7 @@ from ..solvers.cholesky import NUGGET, factorise, log_determinant, unwhiten, whi
 from ..solvers.solver import Evidence
 from .objective import Objective
 from .pairs import Changes, Pairs
+from .problem import Fit
 
 MOST_ROWS = 3500  # past this, the tables of pairs take too much memory
 # Rows of a table that is mostly missing, up to which it still beats L-BFGS-B: for values alone, and
@@ -32,6 +34,8 @@ SMALL = 300, 700
 MISSING = 1e40  # the variance of a row that the table has, and the data lacks
 PRIOR_STEPS = 6  # for which one Hessian of the priors will do, as most are normal
 STEP = 1e-4  # for central differences of what is cheap and smooth
+FLATTEST = 1e-2  # curvature, as that of a prior whose standard deviation is ten
+MOST_LEVERAGE = 0.99
 WRITTEN_OUT = {"tail", "metric", "product", "additive", "rough", "subspace", "bowl"}
 
 Derive = Callable[[], tuple[NDArray, NDArray]]
@@ -59,6 +63,24 @@ class _Factored(NamedTuple):
     L: Tensor
     nugget: Tensor
     white: Tensor  # the data and the linear terms, times L⁻ᵀ
+
+
+class _Sensitivity(NamedTuple):
+    """How the hyperparameters move the fit. The tables are times L⁻ᵀ."""
+
+    L: Tensor
+    linear: Tensor  # (c, N): the terms that are solved for
+    Z: Tensor  # (p, N): the Hessian is ZZᵀ, plus that of the priors
+    hessian: Tensor
+
+    def leverage(self, rows: Tensor) -> float:
+        """The mean share of each row's held-out error that the hyperparameters would take up."""
+        unit = self.L.new_zeros(len(rows), len(self.L)).scatter_(1, rows[:, None], 1)
+        own, basis = whiten(unit, self.L), torch.linalg.qr(self.linear.mT).Q
+        own = torch.nn.functional.normalize(own - own @ basis @ basis.mT)
+        curvatures, axes = torch.linalg.eigh(self.hessian.nan_to_num())
+        shares = (own @ self.Z.mT @ axes).square() / curvatures.abs().clamp_min(FLATTEST)
+        return float(shares.sum(-1).mean().nan_to_num().clamp_max(MOST_LEVERAGE))
 
 
 class Informed(Objective):
@@ -109,13 +131,25 @@ class Informed(Objective):
         self.keep(member, value, theta, solved)
         # `_lowest` keeps this. A cycle through it would keep the factor after the search.
         weak: Any = proxy(self)
-        derive = cache(partial(Informed._derived, weak, point, loss, solved, self._state))
+        derive = cache(partial(Informed._derived, weak, member, point, loss, solved, self._state))
         if self._lowest is None or value < self._lowest[0]:
             self._lowest = value, derive, theta.tobytes()
         return value, derive
 
     def first_losses(self) -> NDArray:
         return np.array([self.at(theta, i)[0] for i, theta in enumerate(self.theta)])
+
+    def result(self, member: int, converged: bool = False) -> Fit:
+        """With the `leverage` at its last step."""
+        leverage = self.starts[member].leverage
+        if member in self._sensitivities and self.likelihood.pooled is None:
+            values = self._places[self.likelihood.data.orders == 0]
+            leverage = self._sensitivities[member].leverage(values)
+        return replace(super().result(member, converged), leverage=leverage)
+
+    @cached_property
+    def _sensitivities(self) -> dict[int, _Sensitivity]:
+        return {}
 
     @cached_property
     def _places(self) -> Tensor:
@@ -144,7 +178,7 @@ class Informed(Objective):
         return Evidence(logdet - (len(L) - count) * math.log(MISSING), gram, count)
 
     def _derived(
-        self, point: Tensor, loss: Tensor, solved: Tensor, state: _Factored
+        self, member: int, point: Tensor, loss: Tensor, solved: Tensor, state: _Factored
     ) -> tuple[NDArray, NDArray]:
         variance, L, white = solved[0], state.L, state.white
         # The gradient needs each pooled column. For the Hessian, their sum will do.
@@ -170,10 +204,11 @@ class Informed(Objective):
             gradient += torch.autograd.grad(loss, point, materialize_grads=True)[0]
         solved_for = torch.cat([linear, residual[None]]) if self.solves_scale else linear
         basis = torch.linalg.qr(solved_for.mT).Q
-        Z = Z - Z @ basis @ basis.mT
+        Z = (Z - Z @ basis @ basis.mT) / (2 * variance).sqrt()
         if self._steps % PRIOR_STEPS == 0:
             self._of_prior = self._prior_hessian(point.detach())
-        hessian, self._steps = Z @ Z.mT / (2 * variance) + self._of_prior, self._steps + 1
+        hessian, self._steps = Z @ Z.mT + self._of_prior, self._steps + 1
+        self._sensitivities[member] = _Sensitivity(L, linear, Z, hessian)
         return gradient.cpu().numpy(), hessian.cpu().numpy()
 
     @cached_property

@@ -36,6 +36,7 @@ class Fit:
         loss: Comparable only between fits that were trained on the same rows.
         free: How many numbers the data decided.
         is_held: Whether training must leave its parameters alone.
+        leverage: The share of a value's held-out error that the parameters hide, if it is known.
     """
 
     structure: Structure
@@ -44,11 +45,12 @@ class Fit:
     converged: bool = False
     free: int = 0
     is_held: bool = False
+    leverage: float = 0.0
 
     def having(self, **changes: object) -> Fit:
         """A start with these changes to the structure."""
         structure = replace(self.structure, **changes)  # type: ignore[arg-type]
-        return Fit(structure, self.parameters, is_held=self.is_held)
+        return Fit(structure, self.parameters, is_held=self.is_held, leverage=self.leverage)
 
     def starting_at(self, changes: Parameters) -> Fit:
         """A start with these changes to the parameters."""
