@@ -13,7 +13,7 @@ from .held_out import Candidate, ranked
 from .plain import pilot
 from .problem import Parameters, Problem, opened
 from .report import DistrustWarning
-from .runs import with_suspect_runs
+from .runs import with_suspect_extreme, with_suspect_runs
 from .sources import confirmed, is_negated, suspect_sources
 from .starts import QUIET, noise_levels
 
@@ -68,7 +68,9 @@ def _diagnosis(problem: Problem, check_sign: bool) -> Trust:
         return Trust()
     # The span solver needs every row.
     doubts_runs = problem.doubts_runs and problem.learns_noise and not view.likelihood.is_wide
-    trust = with_suspect_runs(problem, Trust()) if doubts_runs else Trust()
+    trust = Trust()
+    if doubts_runs:
+        trust = with_suspect_runs(problem, trust) or with_suspect_extreme(problem, trust)
     if not (view.data.max_order and view.informative[view.data.orders == 0].any()):
         return trust
 

@@ -159,11 +159,11 @@ class Candidate:
     def optimism(self) -> float:
         """How much p hyperparameters that have seen all N rows flatter the errors.
 
-        That is 1 + (p/N)², or 1/(1 − leverage) if it is more: beside noisy or missing derivatives,
-        they may spend themselves on the few values.
+        That is 1 + (p/N)², or 1/(1 − leverage²)² if it is more: beside noisy or missing
+        derivatives, they may spend themselves on the few values.
         """
         counted = 1 + (self.fit.free / max(int(self._own_rows.sum()), 1)) ** 2
-        return max(counted, 1 / (1 - self.fit.leverage))
+        return max(counted, (1 - self.fit.leverage**2) ** -2)
 
     @cached_property
     def variance_scale(self) -> float:

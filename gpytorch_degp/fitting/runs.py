@@ -11,9 +11,11 @@ from ..data.trust import GAP, MAX_SHARE, WORST, Outlier, Trust
 from ..operators import SUMS
 from ..prior.prior import Prior
 from .held_out import Candidate
+from .members import may_warp_output
 from .plain import pilot
 from .problem import Problem
-from .starts import simplest, typical
+from .starts import UNEVEN, crowding, simplest, typical, with_output_warp
+from .training import trained
 from .training_data import CHEAP_ROWS
 from .verdicts import judged, results_at
 
@@ -37,18 +39,46 @@ def with_suspect_runs(problem: Problem, trust: Trust) -> Trust:
     left_out = _least_smooth(problem, trust, count)
     for attempt in range(ATTEMPTS):
         fitted = _without(problem, trust, left_out)
-        errors, standard = fitted.misses
-        distances = _distances(problem, standard)
+        distances = _distances(problem, fitted.misses[1])
         gross = distances > _worst_sound(distances, left_out)
         if not 0 < gross.sum() <= math.ceil(MAX_SHARE * points):
             if attempt:
                 break
             gross = _worst(distances, math.ceil(count / 3))  # more points make a sharper judge
         elif gross.equal(left_out):
-            sound, span = max(WORST, float(distances[~gross].max())), problem.model.scaling.span
-            return judged(trust, problem.data, span, gross, errors, standard / sound)
+            return _judged(trust, fitted, gross)
         left_out = gross
     return trust
+
+
+def with_suspect_extreme(problem: Problem, trust: Trust) -> Trust:
+    """`trust`, less the lowest or highest value, if it alone spoils a logarithm of the others.
+
+    Where f spans decades, the plain kernel is too poor a judge to see a −999 among them.
+    """
+    data = problem.data
+    if not may_warp_output(problem, trust) or problem.model.scaling.logarithmic:
+        return trust
+    values, points = data.values[data.orders == 0], data.point[data.orders == 0]
+    for end, extreme in enumerate(values.aminmax()):
+        gains = [
+            crowding((each[:, None] - each.min()) / (each.max() - each.min()))[end].max()
+            for each in (values, values[values != extreme])
+        ]
+        if gains[1] > gains[0].clamp_min(0) + UNEVEN:
+            left_out = points[values == extreme].bincount(minlength=len(data.points)) > 0
+            plain = _without(problem, trust, left_out).fit
+            fitted = Candidate(problem, trained(problem, [with_output_warp(problem, plain)]))
+            distances = _distances(problem, fitted.misses[1])
+            if (distances > _worst_sound(distances, left_out)).equal(left_out):
+                return _judged(trust, fitted, left_out)
+    return trust
+
+
+def _judged(trust: Trust, fitted: Candidate, gross: Tensor) -> Trust:
+    problem, (errors, standard) = fitted.problem, fitted.misses
+    sound = max(WORST, float(_distances(problem, standard)[~gross].max()))
+    return judged(trust, problem.data, problem.model.scaling.span, gross, errors, standard / sound)
 
 
 def _least_smooth(problem: Problem, trust: Trust, count: int) -> Tensor:

@@ -19,6 +19,7 @@ from .slopes import steepness_of
 
 STRETCHES = [1.2, 0.45, 0.16, 0.06]  # of the typical lengthscales
 QUIET, LOUD = 0.007, 0.3  # noise levels, as shares of each order's size
+STRENGTHS = range(1, 25)  # of a logarithm: the nats by which its slope falls
 UNEVEN = 6.0  # nats by which a logarithm must even out an input's points; chance rarely gives that
 
 
@@ -140,15 +141,21 @@ def _constrained(
     return {problem.name(getattr(module, name)): limits.inverse_transform(inside)}
 
 
+def crowding(u: Tensor) -> Tensor:
+    """The nats by which logarithms even out points `(n, d)` in the unit cube, `(2, strengths, d)`.
+
+    The first ones are from each input's lower end, and the second from its upper.
+    """
+    from_end = torch.stack([u, 1 - u])[:, None].clamp(0, 1)
+    strengths = u.new_tensor(STRENGTHS)[:, None, None]
+    slopes = strengths.expm1() / (1 + strengths.expm1() * from_end) / strengths
+    # The extreme points lie at the end by construction, so their slopes are no evidence.
+    return slopes.log().where(from_end > ROUNDING**2, 0).sum(-2)
+
+
 def _evening(u: Tensor) -> dict[str, Tensor]:
     """The parameters of an `AsinhWarp` that evens out points in the unit cube, if they crowd."""
-    from_end = torch.stack([u, 1 - u])[:, None].clamp(0, 1)
-    strengths = torch.arange(1.0, 25.0, device=u.device, dtype=u.dtype)
-    growth = strengths.expm1()[:, None, None]
-    slopes = growth / (1 + growth * from_end) / strengths[:, None, None]
-    # The extreme points lie at the end by construction, so their slopes are no evidence.
-    evenness = slopes.log().where(from_end > ROUNDING**2, 0).sum(-2)
-    gain, best = evenness.flatten(0, 1).max(0)
+    strengths, (gain, best) = u.new_tensor(STRENGTHS), crowding(u).flatten(0, 1).max(0)
     uneven = (gain > UNEVEN) & (u.amax(0) > u.amin(0))
     signed = torch.cat([strengths, -strengths])[best] * uneven
     return {

@@ -121,11 +121,12 @@ class TrainingData:
             mask = torch.ones_like(mask)
         mask = mask & self.usable(structure)
         if (key := (mask.cpu().numpy().tobytes(), cheap)) not in self._training:
-            self._training[key] = (
-                _cheap_likelihood(self.training(structure, False), self.scaling)
-                if cheap
-                else self.likelihood.given(mask, self.homogeneous_equations & ~mask)
-            )
+            if cheap:
+                found = _cheap_likelihood(self.training(structure, False), self.scaling)
+            else:
+                found = self.likelihood.given(mask, self.homogeneous_equations & ~mask)
+                found = _at_some_points(found, found.most_points, self.scaling)
+            self._training[key] = found
         return self._training[key]
 
     @cached_property
@@ -170,24 +171,26 @@ def has_few_points(data: Dataset) -> bool:
 
 
 def _cheap_likelihood(likelihood: Likelihood, scaling: Scaling) -> Likelihood:
-    """Its own stand-in, or else the exact one of some of the points.
-
-    Half of those are random, and half are close together: a random sample alone would take fine
-    detail for noise.
-    """
+    """Its own stand-in, or else the exact one of some of the points."""
     data = likelihood.data
     count = min(max(CHEAP_ROWS * len(data.points) // max(len(data), 1), LEAST_POINTS), MOST_POINTS)
     if has_few_points(data) and len(data) > CHEAP_ROWS / 2:
         count = min(count, math.ceil(0.8 * len(data.points)))  # leaves some for `unseen_points`
     if (own := likelihood.cheaper(CHEAP_ROWS)) is not None:
         return own
-    if count >= len(data.points):
-        return likelihood.joint
+    return _at_some_points(likelihood.joint, count, scaling)
+
+
+def _at_some_points(likelihood: Likelihood, count: int | None, scaling: Scaling) -> Likelihood:
+    """Half are random and half are close together, or else fine detail would pass for noise."""
+    data = likelihood.data
+    if count is None or count >= len(data.points):
+        return likelihood
     chosen = data.point[data.sample(len(data), count // 2)].unique()
     places = scaling.unit_points(data.points)
     distances = (places - places[chosen[len(chosen) // 2]]).norm(dim=-1).index_fill(0, chosen, 0)
     near = distances.argsort(stable=True)[:count]
-    return likelihood.joint.select(torch.isin(data.point, near))
+    return likelihood.select(torch.isin(data.point, near))
 
 
 def _informative(data: Dataset, sizes: Tensor, wide: bool) -> Tensor:

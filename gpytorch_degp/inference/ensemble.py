@@ -55,6 +55,7 @@ class Grouped(Divided):
     """That of `count` submodels."""
 
     count: int
+    most_points = 800  # every submodel has all the values, so a step's memory grows as their square
 
     @cached_property
     def partition(self) -> Partition:

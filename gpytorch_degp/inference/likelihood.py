@@ -32,6 +32,7 @@ class Likelihood:
     distributed: bool = field(default=False, kw_only=True)
     is_joint: ClassVar[bool] = True  # whether it is the plain density of all its rows together
     is_local: ClassVar[bool] = False  # whether its points are patches of far more
+    most_points: ClassVar[int | None] = None  # that a fit trains on
 
     @property
     def pooled(self) -> Tensor | None:

@@ -112,7 +112,7 @@ class DerivativeGP(DerivativeModel):
     ) -> None:
         super().__init__()
         normalize = bool(normalize) if isinstance(normalize, np.bool_) else normalize
-        check_choice("noise", noise, ["auto", "exact"])
+        check_choice("noise", noise, ["auto", "exact"], " Variances go in train_Yvar and grad_var.")
         check_choice("warp", warp, ["auto", None, "asinh", "kumaraswamy"])
         check_choice("output_warp", output_warp, ["auto", None, "log"])
         check_choice("normalize", normalize, [True, "outputs", False])
@@ -316,6 +316,7 @@ class DerivativeGP(DerivativeModel):
         return self
 
 
-def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+def check_choice(name: str, value: Any, choices: Sequence[Any], advice: str = "") -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
-        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}.")
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name} is {value!r}; expected one of {listed}.{advice}")

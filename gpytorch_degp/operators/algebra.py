@@ -237,9 +237,10 @@ def as_operators(operators: Operators) -> list[Operator]:
     """A non-empty list of operators; `None` means the value."""
     if operators is None:
         return [Partial()]
-    listed = list(operators) if isinstance(operators, Iterable) else [operators]
+    is_list = isinstance(operators, Iterable) and not isinstance(operators, str)
+    listed: list[Any] = list(operators) if is_list else [operators]  # type: ignore[arg-type]
     if not listed or not all(isinstance(operator, Operator) for operator in listed):
-        raise ValueError(f"operators is {listed}; expected a list of operators, such as Partial.")
+        raise ValueError(f"operators is {listed}; expected operators, such as gradient(d).")
     return listed
 
 

@@ -78,6 +78,8 @@ def _limited(constraint: Any) -> Limited:
             if (upper := {"eq": 0, "ineq": np.inf}.get(kind.lower())) is not None:
                 args = constraint.get("args", ())
                 return Limited(lambda x: fun(x, *args), lambda x: jac(x, *args), 0, upper)
+        case {"type": _, "fun": _} | NonlinearConstraint():
+            raise ValueError('A constraint has no Jacobian; expected that its "jac" is a function.')
     raise ValueError(
         f"constraints has {constraint!r}; expected a LinearConstraint, or a NonlinearConstraint or "
         'a dict with "type" and "fun", whose "jac" is a function.'

@@ -8,7 +8,8 @@ from torch import Tensor
 from ..arguments.labels import Names
 from ..data.dataset import Dataset
 from ..kernels.lengthscales import lengthscales_in
-from ..operators.rows import Rows
+from ..operators import Partial
+from ..operators.rows import Rows, rows_for
 from .description import noun
 from .prior import Prior
 
@@ -41,6 +42,8 @@ def _noise(data: Dataset, prior: Prior, order: int) -> str:
 def _lengthscales(data: Dataset, prior: Prior) -> list[str]:
     if not len(data):
         return []
+    if prior.form.used.keys() - {"bowl"}:  # the terms then share the work of the kernel's own
+        return [f"with all its terms, {_numbers(_overall_lengths(data, prior))}"]
     texts = []
     for kernel, _, axes in lengthscales_in(prior.kernel, prior.scaling(Rows(data.points)).X):
         name, lengthscale = type(kernel).__name__, kernel.lengthscale.flatten()
@@ -52,6 +55,14 @@ def _lengthscales(data: Dataset, prior: Prior) -> list[str]:
             lengths = lengths[~torch.isin(axes, axes.new_tensor(prior.discrete.axes))]
         texts.append(f"{name} {_numbers(lengths)}")
     return texts
+
+
+def _overall_lengths(data: Dataset, prior: Prior) -> Tensor:
+    """The prior's spread over that of its slope in each input, which for an RBF is ℓ."""
+    axes = [i for i in range(data.dim) if prior.discrete is None or i not in prior.discrete.axes]
+    rows = rows_for(data.points.median(0).values[None], [Partial(), *map(Partial, axes)])
+    variances = prior.covariance.diagonal(rows)
+    return (variances[0] / variances[1:]).sqrt()
 
 
 def _numbers(values: Tensor) -> str:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gpytorch_degp import DerivativeGP, Directional, Observed, Partial, load, observe, plots, save
+from gpytorch_degp.arguments.labels import slope_order
 from gpytorch_degp.diagnostics import GradientCheck
 
 from ..helpers import close, moments, normal, sample, smooth, uniform
@@ -39,6 +40,11 @@ def test_points_are_matched():
 def test_an_unknown_column_is_named(part):
     with pytest.raises(ValueError, match=r"lacks the columns \['c'\], and has \['C'\]"):
         MODEL.posterior(part(frame(TEST, list("Cab"))))
+
+
+def test_a_missing_slope_column_is_named():
+    with pytest.raises(ValueError, match=r"lacks the columns \['dy/db'\]; fill"):
+        slope_order(["dy/da", "dy/dc"], "grad", ["a", "b", "c"])
 
 
 @pytest.mark.parametrize("pattern", ["{}", "dy/d{}", "{}_slope", "d(cab)/d({})"])

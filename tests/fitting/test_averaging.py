@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpytorch_degp import DerivativeGP
+from gpytorch_degp import DerivativeGP, gradient
 
 from ..helpers import (
     close,
@@ -178,3 +178,39 @@ def test_mirror_images_on_a_grid_do_not_outweigh_the_slopes():
     X, y, G = with_gradient(f, torch.cartesian_prod(levels, levels))
     quiet_fit(model := DerivativeGP(X, y, grad=G))
     assert rmse(model, test, f(test)) < 0.3 * f(test).std()  # 0.63 from the values alone
+
+
+def decades(X):
+    return (5 * X[:, 0] + 2 * (4 * X[:, 1]).sin() + 4 * X[:, 0] * X[:, 2]).exp()
+
+
+@pytest.mark.filterwarnings("ignore::gpytorch_degp.DistrustWarning")
+@pytest.mark.parametrize("value", [torch.nan, -999])
+def test_one_missing_or_failed_value_leaves_the_output_its_warp(value):
+    (X, y, G), (test, truth, _) = sample(20, 3, 0, decades), sample(200, 3, 99, decades)
+    y[4] = value
+    report = quiet_fit(model := DerivativeGP(X, y, grad=G))
+    assert report.distrusted_rows == ([4] if value == -999 else [])
+    assert rmse(model, test, truth) < 1e-3 * truth.std()
+    np.testing.assert_allclose(model.predict(X[4], gradient(3))[0], G[4], rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::gpytorch_degp.DistrustWarning")
+def test_a_wrong_gradient_without_a_value_cannot_hide_from_a_warped_member():
+    (X, y, G), (test, truth, _) = sample(20, 3), sample(200, 3, 99)
+    y[4], G[4] = torch.nan, 0
+    assert quiet_fit(model := DerivativeGP(X, y, grad=G)).distrusted_rows == [4]
+    assert rmse(model, test, truth) < 0.02 * truth.std()
+
+
+def test_noisy_slopes_do_not_let_the_hyperparameters_flatter_the_values():
+    def beam(X):
+        a, b, c, d = 2 * X.T
+        return (1 + a) ** 3 / (0.2 + b) / (0.3 + c) ** 3 * (1 + d * a / 3)
+
+    test, truth, _ = sample(300, 4, 99, beam)
+    for seed in 4, 5:  # by the count of parameters alone, these would cover under a quarter
+        X, y, G = sample(16, 4, seed, beam)
+        quiet_fit(model := DerivativeGP(X, y, grad=G * (1 + 0.1 * normal(16, 4, seed=seed))))
+        mean, std = model.predict(test, return_std=True)
+        assert np.mean(np.abs(mean - truth.numpy()) < 1.96 * std) > 0.85

@@ -6,7 +6,7 @@ import torch
 
 from gpytorch_degp import DerivativeGP
 from gpytorch_degp.data.trust import Trust
-from gpytorch_degp.fitting.information import Informed
+from gpytorch_degp.fitting.information import FLATTEST, Informed
 from gpytorch_degp.fitting.objective import Objective
 from gpytorch_degp.fitting.problem import opened
 from gpytorch_degp.fitting.starts import with_term
@@ -67,6 +67,12 @@ def test_the_information_is_that_of_the_dense_matrix(name):
         U = torch.stack(changes) @ P @ data.values / 2e-5
         found = tensor(informed.at(theta, 0)[1]()[1]) - informed._prior_hessian(point)
         close(found, U @ P @ U.mT / 2, 1e-5, 1e-4)
+
+        moves, hessian = U @ P, tensor(informed.at(theta, 0)[1]()[1])
+        curvatures, axes = torch.linalg.eigh(hessian)
+        covariance = axes / curvatures.abs().clamp_min(FLATTEST) @ axes.mT
+        shares = (moves.mT @ covariance @ moves / 2).diagonal() / P.diagonal()
+        close(tensor(informed.result(0).leverage), shares[data.orders == 0].mean(), 1e-4, 1e-4)
 
 
 def test_it_needs_fewer_losses_than_l_bfgs_b():

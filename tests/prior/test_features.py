@@ -42,6 +42,10 @@ X, Y, G = sample(6, 2)
         ({"train_Y": Y.sign()}, ["TWO_VALUES"]),
         ({"mean_module": Trend(0)}, ["OWN_MEAN"]),
         ({"derivatives": observe(smooth, X / 2, Partial(0))}, ["LONE_DERIVATIVES"]),
+        (
+            {"grad": None, "derivatives": observe(smooth, X / 2, Partial(0))},
+            ["LONE_DERIVATIVES", "LONE_ORDER"],
+        ),
         ({"derivatives": observe(smooth, X, laplacian(2))}, ["SUMS", "CURVATURE"]),
         (
             {"derivatives": observe(smooth, X, Partial(0, 0, 0))},
