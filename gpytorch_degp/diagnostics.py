@@ -1,6 +1,7 @@
 """A check of the gradients against the values."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -103,7 +104,10 @@ def _confirmed(best: Candidate) -> list[int]:
     data = best.view.data
     if not (axes := data.axes[data.axes >= 0].unique().tolist()):
         return []
-    together, singly = (best.problem.held_out(best.fit, f) for f in (data.orders - 1, data.axes))
+    together, singly = (
+        best.problem.using(best.fit, partial(best.view.likelihood.held_out, folds=folds))
+        for folds in (data.orders - 1, data.axes)
+    )
 
     def noticed(held_out: HeldOut, rows: Tensor) -> bool:
         usual = (held_out.errors.square() / held_out.variances)[rows].nanmean().clamp_min(1)

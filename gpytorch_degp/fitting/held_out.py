@@ -157,13 +157,8 @@ class Candidate:
 
     @property
     def optimism(self) -> float:
-        """How much p hyperparameters that have seen all N rows flatter the errors.
-
-        That is 1 + (p/N)², or 1/(1 − leverage²)² if it is more: beside noisy or missing
-        derivatives, they may spend themselves on the few values.
-        """
-        counted = 1 + (self.fit.free / max(int(self._own_rows.sum()), 1)) ** 2
-        return max(counted, (1 - self.fit.leverage**2) ** -2)
+        """1 + (p/N)²: how much p hyperparameters that have seen all N rows flatter the errors."""
+        return 1 + (self.fit.free / max(int(self._own_rows.sum()), 1)) ** 2
 
     @cached_property
     def variance_scale(self) -> float:
@@ -177,7 +172,9 @@ class Candidate:
         kinds += [kind & self.problem.wanted for kind in kinds]
         means = [float(squares[kind].nanmean().nan_to_num(1, 1)) for kind in kinds]
         freedom = max(len(self.problem.folds[self.problem.wanted].unique()) / 2, 1)
-        doubt = float(self.optimism * stdtrit(freedom, 0.975) / Z_95) ** 2
+        # Beside noisy or missing slopes, the hyperparameters may spend themselves on the values.
+        optimism = max(self.optimism, (1 - self.fit.leverage**2) ** -2)
+        doubt = float(optimism * stdtrit(freedom, 0.975) / Z_95) ** 2
         return max(max(1.0, *means, 1 + self._detail) * doubt, self.least_scale)
 
     @property

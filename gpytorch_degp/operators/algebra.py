@@ -240,7 +240,7 @@ def as_operators(operators: Operators) -> list[Operator]:
     is_list = isinstance(operators, Iterable) and not isinstance(operators, str)
     listed: list[Any] = list(operators) if is_list else [operators]  # type: ignore[arg-type]
     if not listed or not all(isinstance(operator, Operator) for operator in listed):
-        raise ValueError(f"operators is {listed}; expected operators, such as gradient(d).")
+        raise ValueError(f"operators is {listed}; expected a list, such as gradient(d).")
     return listed
 
 

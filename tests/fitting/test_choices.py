@@ -95,8 +95,8 @@ def test_a_named_warp_is_learned(warp):
 
 
 def test_calibration_widens_intervals_and_keeps_the_mean():
-    calibrated, raw = DerivativeGP(X, Y, grad=G), DerivativeGP(X, Y, grad=G)
-    # With more structure, this function's variances would be down at their rounding error.
+    calibrated, raw = (DerivativeGP(X[:14], Y[:14], grad=G[:14]) for _ in range(2))
+    # With more structure or points, the variances would be down at their rounding error.
     scale = quiet_fit(calibrated, consider=()).variance_scale
     assert quiet_fit(raw, consider=(), calibrate=False).variance_scale == 1 < scale
     test, truth, _ = sample(500, 3, seed=1)

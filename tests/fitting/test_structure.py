@@ -71,13 +71,13 @@ def test_the_user_can_limit_the_search_or_name_a_structure(kind):
         quiet_fit(model, consider=["cubic"])
 
 
-def test_a_given_kernel_and_a_lone_derivative_switch_the_choices_off():
+def test_a_given_kernel_and_only_lone_derivatives_switch_the_choices_off():
     X, y, G = sample(12, 3, f=exponential)
     given = DerivativeGP(X, y, grad=G, covar_module=ScaleKernel(RBFKernel()))
     assert quiet_fit(given).structure == "plain" and given.structure.form == Form()
     with pytest.raises(ValueError, match="require needs the default kernel"):
         quiet_fit(given, require=["additive"])
     x, _, slope = sample(1, 3, 1, exponential)
-    lone = DerivativeGP(X, y, grad=G, derivatives=[Observed(Partial(0), x, slope[:, 0])])
+    lone = DerivativeGP(X, y, derivatives=[Observed(Partial(0), x, slope[:, 0])])
     quiet_fit(lone, consider=())
     assert not lone.structure.output_warp
