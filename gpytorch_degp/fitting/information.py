@@ -35,7 +35,7 @@ MISSING = 1e40  # the variance of a row that the table has, and the data lacks
 PRIOR_STEPS = 6  # for which one Hessian of the priors will do, as most are normal
 STEP = 1e-4  # for central differences of what is cheap and smooth
 FLATTEST = 1e-2  # curvature, as that of a prior whose standard deviation is ten
-MOST_LEVERAGE = 0.95  # past this, one Newton step is no guide
+MOST_LEVERAGE = 0.98  # past this, one Newton step is no guide
 WRITTEN_OUT = {"tail", "metric", "product", "additive", "rough", "subspace", "bowl"}
 
 Derive = Callable[[], tuple[NDArray, NDArray]]
