@@ -23,10 +23,7 @@ ENDINGS = {
     NOISY: (0, f"{HOLD} to the measured noise in the gradients, which limits the accuracy."),
     "": (1, "The evaluations are used up, and the best point does not meet the conditions yet."),
     "infeasible": (2, "No feasible point was found."),
-    "failed": (
-        3,
-        "No evaluation succeeded: each gave a value or a slope that is not finite.",
-    ),
+    "failed": (3, "No evaluation succeeded: each gave a value or slope that is not finite."),
     STALLED: (4, "No step gains anything, although the first-order conditions do not hold."),
     CONTRADICTED: (4, "The gradients contradict the values: they are wrong, or f has a kink here."),
 }

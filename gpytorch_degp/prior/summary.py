@@ -14,6 +14,7 @@ from .description import noun
 from .prior import Prior
 
 MAX_NUMBERS, MAX_WIDTH = 20, 200
+SAME_FOR_ALL_INPUTS = {"tail", "rough", "bowl"}  # terms that have no lengthscales of their own
 
 
 @torch.no_grad()
@@ -42,7 +43,7 @@ def _noise(data: Dataset, prior: Prior, order: int) -> str:
 def _lengthscales(data: Dataset, prior: Prior) -> list[str]:
     if not len(data):
         return []
-    if prior.form.used.keys() - {"bowl"}:  # the terms then share the work of the kernel's own
+    if prior.form.used.keys() - SAME_FOR_ALL_INPUTS:  # the kernel's own would then mislead
         return [f"with all its terms, {_numbers(_overall_lengths(data, prior))}"]
     texts = []
     for kernel, _, axes in lengthscales_in(prior.kernel, prior.scaling(Rows(data.points)).X):

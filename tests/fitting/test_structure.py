@@ -1,10 +1,15 @@
 """`fit` finds a function's structure, says so, and keeps it."""
 
+import ast
+
 import pytest
 import torch
 from gpytorch.kernels import RBFKernel, ScaleKernel
 
-from gpytorch_degp import DerivativeGP, Observed, Partial
+from gpytorch_degp import DerivativeGP, MultiSubmodel, Observed, Partial
+from gpytorch_degp.data.trust import Trust
+from gpytorch_degp.fitting.problem import opened
+from gpytorch_degp.inference.ensemble import Grouped
 from gpytorch_degp.prior.terms import Form
 
 from ..helpers import KINDS, build, close, moments, quiet_fit, rmse, sample, uniform
@@ -81,3 +86,21 @@ def test_a_given_kernel_and_only_lone_derivatives_switch_the_choices_off():
     lone = DerivativeGP(X, y, derivatives=[Observed(Partial(0), x, slope[:, 0])])
     quiet_fit(lone, consider=())
     assert not lone.structure.output_warp
+
+
+def test_printed_lengthscales_allow_for_the_terms():
+    X, y, G = sample(15, 2, f=lambda X: (9 * X[:, 0]).sin() + X[:, 1] ** 2)
+    quiet_fit(model := DerivativeGP(X, y, grad=G), require=["additive"], consider=())
+    fast, slow = ast.literal_eval(repr(model).split("with all its terms, ")[1].splitlines()[0])
+    assert fast < slow / 2
+
+
+def test_a_large_ensemble_is_trained_on_some_of_its_points(monkeypatch):
+    monkeypatch.setattr(Grouped, "most_points", 30)
+    (X, y, G), (test, truth, _) = sample(60, 2), sample(100, 2, 99)
+    model = MultiSubmodel(DerivativeGP(X, y, grad=G), 3)
+    with opened(model) as problem:
+        training = problem.view(Trust()).training(model.structure, cheap=False)
+    assert isinstance(training, Grouped) and len(training.data.points) == 30
+    quiet_fit(model, consider=())
+    assert rmse(model, test, truth) < 1e-3 * truth.std()
