@@ -102,6 +102,13 @@ class Candidate:
         result[0] /= problem.lengths
         return result
 
+    @property
+    def misfits(self) -> Tensor:
+        """By how much rᵀK⁻¹r falls without each point, `(P,)`."""
+        data, rows = self.problem.data, self.view.rows[self._sampled[1]]
+        parts = self._held_out.misfits.nan_to_num()
+        return parts.new_zeros(len(data.points)).index_add(0, data.point[rows], parts)
+
     @cached_property
     def mean_errors(self) -> list[float]:
         """That of any values and that of any derivatives, at its own rows."""

@@ -14,7 +14,7 @@ from .held_out import Candidate
 from .members import may_warp_output
 from .plain import pilot
 from .problem import Problem
-from .starts import UNEVEN, crowding, simplest, typical, with_output_warp
+from .starts import UNEVEN, crowding, exact, simplest, typical, with_output_warp
 from .training import trained
 from .training_data import CHEAP_ROWS
 from .verdicts import judged, results_at
@@ -44,7 +44,10 @@ def with_suspect_runs(problem: Problem, trust: Trust) -> Trust:
         if not 0 < gross.sum() <= math.ceil(MAX_SHARE * points):
             if attempt:
                 break
-            gross = _worst(distances, math.ceil(count / 3))  # more points make a sharper judge
+            # More points make a sharper judge. A remote run can bend a noisy fit to itself, but
+            # then strains an exact one the most.
+            strained = Candidate(problem, exact(problem, pilot(problem, trust)), sampled=True)
+            gross = _worst(distances, math.ceil(count / 3) - 1) | _worst(strained.misfits, 1)
         elif gross.equal(left_out):
             return _judged(trust, fitted, gross)
         left_out = gross

@@ -2,11 +2,13 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from scipy import stats
 
 from benchmarks.functions import FUNCTIONS
+from benchmarks.stress import hard_problem
 from gpytorch_degp import DerivativeGP, DistrustWarning, leave_one_out, uq
 from gpytorch_degp.inference.vecchia import method as vecchia
 
@@ -123,3 +125,12 @@ def test_gradients_of_another_function_are_named(fault):
         report = plain_fit(model := DerivativeGP(X, y, grad=slopes))
     assert report.distrusted_inputs == inputs
     close(model.posterior(X).mean[:, 0], y, 1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::gpytorch_degp.DistrustWarning")
+@pytest.mark.parametrize("seed", [71, 159])
+def test_a_wrong_gradient_that_bends_a_noisy_fit_is_found(seed):
+    name, X, y, G, test, truth = hard_problem(seed)
+    assert name.endswith("bad gradient")
+    assert len(quiet_fit(model := DerivativeGP(X, y, grad=G)).distrusted_rows) == 1
+    assert np.median(np.abs(model.predict(test) - truth.numpy())) < 0.01 * truth.std()
