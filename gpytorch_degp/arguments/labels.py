@@ -92,8 +92,8 @@ def slope_order(own: Names, name: str, columns: Names) -> list[int] | None:
         spelled = [[f"{head}{column}{tail}" for column in columns] for head, tail in patterns]
         if len(found := [names for names in spelled if set(names) <= set(texts)]) == 1:
             return column_order(texts, name, found[0])
-        for names in (names for names in spelled if set(texts) < set(names)):
-            missing = [each for each in names if each not in texts]
+        if fuller := [names for names in spelled if set(texts) < set(names)]:
+            missing = [each for each in min(fuller) if each not in texts]
             raise ValueError(f"{name} lacks the columns {missing}; fill unknown ones with NaN.")
     return column_order(own, name, columns)
 

@@ -34,7 +34,7 @@ BY_CHANCE = 3.5  # standard errors; real noise hardly ever seems so smooth
 SAMPLE_ROWS = 1400  # enough to rank the members
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Candidate:
     """A fit, with each point held out in turn, together with that point's near repeats.
 
@@ -145,8 +145,7 @@ class Candidate:
     @cached_property
     def _unusable(self) -> Tensor:
         """The given rows that its output warp cannot take, which only update the fitted model."""
-        rows = torch.zeros_like(self.problem.data.point, dtype=torch.bool)
-        return rows.index_fill(0, self.view.rows[~self.view.usable(self.structure)], True)
+        return self._among_given(~self.view.usable(self.structure))
 
     @cached_property
     def _strain(self) -> float:
@@ -208,8 +207,12 @@ class Candidate:
 
     @cached_property
     def _own_rows(self) -> Tensor:
+        return self._among_given(self.view.distinct)
+
+    def _among_given(self, mask: Tensor) -> Tensor:
+        """From a mask of the view's rows to one of the given rows."""
         rows = torch.zeros_like(self.problem.data.point, dtype=torch.bool)
-        return rows.index_fill(0, self.view.rows[self.view.distinct], True)
+        return rows.index_fill(0, self.view.rows[mask], True)
 
 
 def scores(candidates: list[Candidate]) -> list[float]:

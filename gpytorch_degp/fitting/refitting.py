@@ -74,7 +74,7 @@ def _still_serves(problem: Problem, fit: Fit, earlier: DerivativeModel) -> bool:
         structure.trust.runs and not problem.doubts_runs
     ):
         return False
-    training = problem.view(structure.trust).training(structure, cheap=False)
+    training = problem.view(structure.trust).unsampled(structure)
     new_rows = max(len(problem.model.data) - len(earlier.data), 1)
     allowed = (len(training.data) + SURPRISE**2 * new_rows) * float(earlier.variance_scale)
 

@@ -107,7 +107,24 @@ class TrainingData:
         return self.informative & first & (first[self.data.value_rows] | (self.data.value_rows < 0))
 
     def training(self, structure: Structure, cheap: bool) -> Likelihood:
-        """The rows whose likelihood gives the hyperparameters, or else a cheap stand-in for them.
+        """The likelihood that gives the hyperparameters, or else a cheap stand-in for it."""
+        key = self._trained_rows(structure).cpu().numpy().tobytes(), cheap
+        if key not in self._training:
+            if cheap:
+                found = _cheap_likelihood(self.training(structure, False), self.scaling)
+            else:
+                found = self.unsampled(structure)
+                found = _at_some_points(found, found.most_points, self.scaling)
+            self._training[key] = found
+        return self._training[key]
+
+    def unsampled(self, structure: Structure) -> Likelihood:
+        """The same at every point, even past the most that its solver trains on."""
+        mask = self._trained_rows(structure)
+        return self.likelihood.given(mask, self.homogeneous_equations & ~mask)
+
+    def _trained_rows(self, structure: Structure) -> Tensor:
+        """Whether each row has a say in the hyperparameters, `(N,)`.
 
         Near repeats of exact data have only the nugget's variance, and so would reward a small
         output scale. They are left to noisy structures, whose level they reveal.
@@ -119,15 +136,7 @@ class TrainingData:
             mask = mask & self._spanning
         if self.mostly_equations:
             mask = torch.ones_like(mask)
-        mask = mask & self.usable(structure)
-        if (key := (mask.cpu().numpy().tobytes(), cheap)) not in self._training:
-            if cheap:
-                found = _cheap_likelihood(self.training(structure, False), self.scaling)
-            else:
-                found = self.likelihood.given(mask, self.homogeneous_equations & ~mask)
-                found = _at_some_points(found, found.most_points, self.scaling)
-            self._training[key] = found
-        return self._training[key]
+        return mask & self.usable(structure)
 
     @cached_property
     def _spanning(self) -> Tensor:

@@ -40,6 +40,8 @@ def tested(problem: Problem, fit: Fit, unseen: Tensor, nugget_noise: float) -> C
     rows = view.rows[(find_rows(view.data.points, unseen) >= 0)[view.data.point]]
     squares = Candidate(problem, fit).misses[0, rows].square()
     fit = trained(problem, [fit], FINISHING, cheap=False, nugget_noise=nugget_noise)
-    errors, standardised = Candidate(problem, fit).misses[:, rows]
+    member = Candidate(problem, fit)
+    errors, standardised = member.misses[:, rows]
     excess = squares.nansum() / (errors / standardised).square().nansum()
-    return Candidate(problem, fit, least_scale=float(excess.nan_to_num(0, 0)))
+    member.least_scale = float(excess.nan_to_num(0, 0))
+    return member

@@ -104,3 +104,17 @@ def test_a_large_ensemble_is_trained_on_some_of_its_points(monkeypatch):
     assert isinstance(training, Grouped) and len(training.data.points) == 30
     quiet_fit(model, consider=())
     assert rmse(model, test, truth) < 1e-3 * truth.std()
+
+
+def test_a_surprise_outside_that_sample_starts_a_fresh_search(monkeypatch):
+    monkeypatch.setattr(Grouped, "most_points", 20)
+    X, y, G = sample(61, 2)
+    quiet_fit(earlier := MultiSubmodel(DerivativeGP(X[:60], y[:60], grad=G[:60]), 3), consider=())
+    for shift, searched in (0, 60), (1, 61):
+        y[60] += shift * y.std()
+        model = MultiSubmodel(DerivativeGP(X, y, grad=G), 3)
+        with opened(model) as problem:
+            training = problem.view(Trust()).training(model.structure, cheap=False)
+        assert (training.data.points - model.scaling.unit_points(X[60])).norm(dim=-1).min() > 1e-6
+        quiet_fit(model, start_from=earlier, consider=(), doubt_runs=False)
+        assert model.record.searched_points == searched
