@@ -103,6 +103,11 @@ def _value_table(X: Tensor, Y: ArrayLike, var: ArrayLike, names: tuple[str, str]
             f"{names[0]} has shape {tuple(values.shape)}; expected one output, ({n},) or ({n}, 1). "
             "For several outputs, use MultiOutputGP."
         )
+    if values.numel() == X.shape[-1] != n and values.ndim <= X.ndim == 2:
+        raise ValueError(
+            f"{names[0]} has shape {tuple(values.shape)}; expected ({n}, 1). The points have shape "
+            f"{tuple(X.shape)}, and need one row each; they may be transposed."
+        )
     if var is not None and X.shape[-1] > 1 and as_tensor(var, names[1]).shape == X.shape:
         raise ValueError(f"{names[1]} has the shape of the points; pass gradients as grad=.")
     values = as_values(values, names[0], (*values.shape[:-2], n, 1), X.device)

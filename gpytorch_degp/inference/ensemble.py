@@ -22,6 +22,7 @@ from .likelihood import Divided, Likelihood
 from .method import Method
 from .process import Paths, Process
 from .weights import Weights
+from .written_out import crossing
 
 SUBMODEL_ROWS = 1400  # up to here, the ensemble's own variances are cheap
 
@@ -99,6 +100,7 @@ class EnsembleProcess(Solved):
         self.identity = torch.eye(count, dtype=residual.dtype, device=residual.device)
         self.coefficients = solver.blend(residual.expand(count, -1), self.identity)
         self.rounding = self._rounding(self.coefficients)
+        self._cross = crossing(prior, self.data)
         # Only variances and paths need these two.
         self._blender: Callable[[], Submodels] = lambda: solver
         self._multiplier = cache(partial(multiplier, solver.system))
@@ -141,7 +143,8 @@ class EnsembleProcess(Solved):
             return lambda V: V @ K
 
         system, made = self.solver.system, self.solver.partition
-        return self._with(_blender=cache(blender), _multiplier=cache(dense))
+        cross = crossing(self.prior, self.data, is_traced=True)
+        return self._with(_cross=cross, _blender=cache(blender), _multiplier=cache(dense))
 
     def _data_weights(self, flat: Rows) -> tuple[Tensor, Tensor]:
         """λ and k* for rows with no batch, each `(size, N)`."""
@@ -161,8 +164,8 @@ class EnsembleProcess(Solved):
         for count, on_means, on_weights in rows.leibniz():
             weights = count * self.weights(on_weights)
             shift = shift - on_means.flatten(on_means.value_part())[:, None] * weights
-            yield self.kernel.cross(on_means, self.data.blocks), weights
+            yield self._cross(on_means), weights
         if not len(self.solver.partition.values):
             # No values tie the submodels' levels together, so they are made equal at the centre.
-            centre = self.kernel.cross(Rows(self.data.points.mean(0)[None]), self.data.blocks)
+            centre = self._cross(Rows(self.data.points.mean(0)[None]))
             yield centre.expand(rows.size, -1), shift

@@ -1,5 +1,6 @@
 """One kernel for many outputs: a prediction is a weighted sum of the observed fields."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +17,7 @@ from ..solvers.cholesky import JITTER, NUGGET, factorise, unwhiten, whiten
 from ..solvers.solver import Evidence, HeldOut
 from .field_data import Fields
 from .likelihood import Likelihood
+from .written_out import crossing
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +87,7 @@ class FieldProcess:
         self.prior = members[0][1]
         self.factors = [_factor(prior, data) for _, prior, _ in members]
         self.kernels = [prior.covariance for _, prior, _ in members]
+        self.crosses = [crossing(prior, data) for _, prior, _ in members]
         identity = torch.eye(len(data), dtype=data.values.dtype, device=data.values.device)
         # This times the fields' matrix is the root of B.
         self.root = self._listed(unwhiten(identity, self.factors[0])) / len(data) ** 0.5
@@ -131,9 +134,15 @@ class FieldProcess:
         mean, gaps = self._mixed([own - errors[values] for errors, _ in found])
         return self.origins[0][values], Weights(mean, gaps, spread)
 
+    def traceable(self) -> FieldProcess:
+        """The same process, whose predictions take the same steps for any points."""
+        own = copy.copy(self)
+        own.crosses = [crossing(prior, self.data, is_traced=True) for _, prior, _ in self.members]
+        return own
+
     def _whitened(self, rows: Rows) -> list[tuple[Tensor, Tensor]]:
-        flat, pairs = rows.unbatched(), zip(self.kernels, self.factors, strict=True)
-        return [(whiten(kernel.cross(flat, self.data.blocks), L), L) for kernel, L in pairs]
+        flat, pairs = rows.unbatched(), zip(self.crosses, self.factors, strict=True)
+        return [(whiten(cross(flat), L), L) for cross, L in pairs]
 
     def _mixed(self, own: list[Tensor], rows: Rows | None = None) -> tuple[Tensor, Tensor]:
         """The `mean` and the `gaps` of the members' weights on the canonical rows."""
@@ -146,13 +155,18 @@ class FieldProcess:
 
     def _listed(self, weights: Tensor) -> Tensor:
         """From weights on the canonical rows to those on the fields' own."""
-        return weights @ self.selection
+        places, factors = self._canonical
+        return weights.index_select(-1, places) * factors
 
     @cached_property
-    def selection(self) -> Tensor:
-        """This times the fields' matrix is the same on the canonical rows."""
-        numbers, factors = self.origins
-        return torch.nn.functional.one_hot(numbers, len(self.fields.seen)) * factors[:, None]
+    def _canonical(self) -> tuple[Tensor, Tensor]:
+        """For each of the fields' rows, the canonical one that it gives and the factor, or 0."""
+        (numbers, factors), count = self.origins, len(self.fields.seen)
+        places = torch.arange(len(numbers), device=numbers.device)
+        return (
+            places.new_zeros(count).index_copy(0, numbers, places),
+            factors.new_zeros(count).index_copy(0, numbers, factors),
+        )
 
 
 def _factor(prior: Prior, data: Dataset) -> Tensor:

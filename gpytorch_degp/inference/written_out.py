@@ -54,6 +54,15 @@ def is_written_out(prior: Prior, data: Dataset) -> bool:
     )
 
 
+def crossing(prior: Prior, data: Dataset, is_traced: bool = False) -> Callable[[Rows], Tensor]:
+    """From rows to their covariances with the data; for values, written out if that is quicker."""
+    general = partial(prior.covariance.cross, blocks=data.blocks)
+    quick = WrittenOut(prior, data) if is_written_out(prior, data) and not is_traced else None
+    if not (quick and quick.has_single_inputs):  # the general way is then a few matrix products
+        return general
+    return lambda at: quick.cross(at.X) if at.are_values and at.width == 1 else general(at)
+
+
 class _Pairs(NamedTuple):
     """k = ψ(h) exp q + Σᵢ κᵢ at gaps Δ, `(..., d)`, in the warped inputs. Here h = ΔᵀAΔ/2."""
 

@@ -56,7 +56,7 @@ def export(model: Any, return_std: bool = False) -> Exported:
         return export(copy.deepcopy(model).cpu(), return_std).to(device)
     with torch.no_grad():
         processes = (
-            [model.process()]
+            [model.process().traceable()]
             if isinstance(model, FieldGP)
             else [each.process(updates=False).traceable() for each in models]
         )

@@ -56,7 +56,8 @@ class FieldStudy(Study):
         rank = max(int((left > NEGLIGIBLE**2 * missed).sum()), 1)
         self.basis, self.centre = duals[:rank] @ fields.matrix, fields.centre.numpy(force=True)
         self.process, self.spreads = process, process.scales.sqrt()
-        coefficients = shapes[:rank] @ process.selection.mT
+        numbers, factors = process.origins
+        coefficients = shapes[:rank, numbers] * factors
         self._solved = [solve_with(coefficients, L) for L in process.factors]
         super().__init__(field.combine(field.probe), inputs, samples, seed)
 
@@ -64,12 +65,9 @@ class FieldStudy(Study):
     def mean(self, X: NDArray) -> NDArray:  # type: ignore[override]
         """`(..., d)` → `(..., r)`."""
         process, points = self.process, self.model._points(X.reshape(-1, X.shape[-1]))
-        members = list(zip(process.members, process.kernels, self._solved, strict=True))
+        members = list(zip(process.members, process.crosses, self._solved, strict=True))
         parts: list = [
-            sum(
-                w * k.cross(Rows(piece), process.data.blocks) @ own.mT
-                for (w, *_), k, own in members
-            )
+            sum(w * cross(Rows(piece)) @ own.mT for (w, *_), cross, own in members)
             for piece in points.split(piece_size(len(process.data), points.device))
         ]
         return torch.cat(parts).numpy(force=True).reshape(*X.shape[:-1], -1)

@@ -20,7 +20,7 @@ def spoiled(data, value):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"train_X": X.mT}, r"train_Y has shape \(6,\); expected \(3, 1\)"),
+        ({"train_X": X.mT}, r"train_Y has shape \(6,\); expected \(3, 1\).* transposed"),
         ({"train_Y": Y[:5]}, r"train_Y has shape \(5,\); expected \(6, 1\)"),
         ({"grad": G.mT}, r"grad has shape \(3, 6\); expected \(6, 3\)"),
         ({"hess": G}, r"hess has shape \(6, 3\); expected \(6, 3, 3\)"),

@@ -20,7 +20,9 @@ from gpytorch_degp import (
     gradient,
     hessian,
 )
+from gpytorch_degp.inference.written_out import crossing
 from gpytorch_degp.models.posterior import Posterior
+from gpytorch_degp.operators.rows import Rows
 
 from .. import released
 from ..helpers import (
@@ -61,6 +63,18 @@ def test_the_mean_of_many_values_equals_the_general_one(name, monkeypatch):
     X = points_for(model := made(name))
     general = model.posterior(X, operators=[Partial(), Partial(0)]).mean[:, :1]
     close(model.posterior(X).plain_mean, general, 0, 1e-9)
+
+
+@pytest.mark.parametrize("name", DEFAULT_KERNEL)
+def test_the_covariances_of_ensembles_and_fields_equal_the_general_ones(name):
+    X = points_for(model := made(name)).requires_grad_()
+
+    def with_slopes(is_traced):
+        cross = crossing(model.prior, model.data, is_traced)(Rows(X))
+        return cross, torch.autograd.grad(cross.sin().sum(), X)[0]
+
+    for pair in zip(with_slopes(False), with_slopes(True), strict=True):
+        close(*pair, 1e-10, 1e-12)
 
 
 @pytest.mark.parametrize("name", [*DEFAULT_KERNEL, "span", "directions"])
