@@ -306,3 +306,13 @@ def test_what_it_refuses():
     ]:
         with pytest.raises((ValueError, NotImplementedError, MemoryError), match=words):
             work()
+
+
+def test_the_jumps_between_sets_of_neighbours_are_within_the_error_bars():
+    X, y, G = sample(200, 2, f=lambda X: (30 * X[:, 0] * X[:, 1]).sin())
+    quiet_fit(model := DerivativeGP(X, y, grad=G, solver="vecchia", neighbours=6), consider=())
+    line = torch.linspace(0, 1, 5000, dtype=X.dtype)[:, None] * X.new_tensor([1.0, 0.8])
+    mean, std = map(torch.from_numpy, model.predict(line, return_std=True))
+    # A third difference takes out the smooth part, and doubles a step.
+    jumps = mean.diff(3).abs() / 2 / std[3:].maximum(std[:-3])
+    assert 0.05 < jumps.max() < 2
