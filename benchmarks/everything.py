@@ -122,6 +122,12 @@ def jobs(n: int, d: int, folder: Path) -> dict[str, Job]:
         study.save(folder / "study.pt")
         return study.load(folder / "study.pt").history
 
+    def with_levels(**role: Any) -> None:
+        level = (torch.arange(n) % 3).to(X)
+        points, values = torch.column_stack([X, level]), y + level * X[:, 0]
+        slopes = G + level[:, None] * (torch.arange(d) == 0)
+        gp.fit(gp.DerivativeGP(points, values, grad=slopes, **role), progress=False)
+
     def minibatch() -> None:
         (-elbo(*sparse.minibatch(X, y, G))).backward()
 
@@ -158,6 +164,11 @@ def jobs(n: int, d: int, folder: Path) -> dict[str, Job]:
         "loss and its gradient": Job(lambda: model.clone().loss().backward(), 3),
         "fit": Job(lambda: gp.fit(built(), progress=False), 300),
         "fit(start_from=)": Job(lambda: gp.fit(built(), start_from=model, progress=False), 20),
+        "fit with categories": Job(partial(with_levels, cat_dims=[d]), 300),
+        "fit with fidelities": Job(partial(with_levels, fidelity_dim=d), 300),
+        "fit with an equation": Job(
+            lambda: gp.fit(built(derivatives=extras["Observed, laplacian"]), progress=False), 300
+        ),
         "fit of MultiSubmodel": Job(
             lambda: gp.fit(gp.MultiSubmodel(built(), 4), progress=False), 300
         ),
