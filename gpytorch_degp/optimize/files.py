@@ -8,6 +8,7 @@ import numpy as np
 from ..runs.files import Schema
 from ..storage.contents import Contents
 from .box import Box
+from .checks import Check
 from .history import History
 from .local import Descent
 from .merit import Merit
@@ -28,7 +29,8 @@ PARTS: dict[type, str] = {
     Tolerances: "tol gtol max_step",
     Pending: "point centre gain",
     Search: "descent tried gains probes stride surprises is_stalled bias stalls has_retreated "
-    "outcome",
+    "checks verdict outcome",
+    Check: "run point",
     Descent: "centre scale radius length merit pairs wild poles settings noise_level",
     Merit: "penalty norms multipliers",
     Settings: "reach power noise",

@@ -123,7 +123,9 @@ class Optimizer(AskAndTell):
                 free = self._free_history, self._box.without_fixed
                 found = search.update(*free, asked.centre, new, asked.gain)
                 self.history = replace(self.history, **found)
-                self._last = "step" if search.descent.centre == new or search.probes else "misstep"
+                self._last = (
+                    "step" if search.descent.centre == new or search.is_measuring else "misstep"
+                )
             elif self._is_new_centre(new):
                 self._last = "find" if asked and new else "start"
             else:
@@ -169,7 +171,7 @@ class Optimizer(AskAndTell):
         """Moves the descent to a better point. Within its region, it keeps what it has learnt."""
         history, search = self._free_history, self._search
         if search and not search.outcome and search.descent.holds(history, new):
-            return not search.probes and search.descent.takes(history, new)
+            return not search.is_measuring and search.descent.takes(history, new)
         if promising := is_promising(history, new):
             self._start_at(new)
         return promising

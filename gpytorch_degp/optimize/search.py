@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .box import Box
+from .checks import NOISIEST, Check, checks_of
 from .history import CLEAR, EPSILON, History
 from .local import Descent, Step
 from .noise import Measured, Segment
@@ -15,7 +16,6 @@ from .optimality import GTOL, Conditions, off_plateau, off_symmetry
 AIM = 1e-3  # of the default tolerance; near a minimum, those digits cost a run or two
 PROBE = 1 / 30  # of a step that failed: close enough for a smooth function to look linear
 SLUGGISH = 1e-6  # of what a descent has gained since it last stalled, or first met noise
-NOISIEST = 0.1  # of the steepest slope; a greater error is a kink or a wrong gradient, and no noise
 # Of the widths. Until steps are this short, the models smooth over ripples, which is often right.
 SHORT = 5e-3
 RESOLVED = 1e-5  # of the widths; over less, a wrong slope may only be a ripple in the values
@@ -49,7 +49,7 @@ class Search:
     """Runs are numbers in the history. Neither that nor the box has any fixed inputs.
 
     When steps fail for no clear reason, it measures the noise on a short line from the centre.
-    Before a bias in the gradients may explain that, it checks them on such a line at a steep run.
+    If it finds any, it checks each entry of the gradients before it reports a success.
 
     Attributes:
         tried: The runs that its steps led to since it last did that.
@@ -61,6 +61,8 @@ class Search:
         bias: As just measured, `(1 + m,)`.
         stalls: How often it has stalled since it last gained anything.
         has_retreated: Whether it has checked that its end is no plateau or saddle.
+        checks: Those that are still to be run.
+        verdict: The `outcome` that awaits them.
         outcome: Why it has ended, or nothing.
     """
 
@@ -74,16 +76,18 @@ class Search:
     bias: NDArray | float = 0.0
     stalls: int = 0
     has_retreated: bool = False
+    checks: list[Check] = field(default_factory=list)
+    verdict: str = ""
     outcome: str = ""
 
     def step(self, history: History, box: Box, tolerances: Tolerances) -> Step | None:
         """The next point, or `None` with an `outcome`."""
-        if self._has_witness and len(self.probes) == 2:
-            is_wrong = _is_wrong_where_steep(history, self.probes, self.bias)
-            self.outcome, self.probes = CONTRADICTED if is_wrong else NOISY, []
-        while not (self.outcome or self.probes):
+        while not (self.outcome or self.verdict or self.probes):
             if step := self._decided(history, box, tolerances):
                 return step
+        if self.checks:
+            return Step(self.checks[0].point, np.inf)
+        self.outcome = self.outcome or self.verdict
         if self.outcome:
             return None
         return Step(box.clipped(history.X[self.probes[0]] + len(self.probes) * self.stride), np.inf)
@@ -92,8 +96,9 @@ class Search:
         self, history: History, box: Box, origin: int, new: int, expected: float
     ) -> dict[str, Any]:
         """Take in the run of its last step. Gives any changes to the history's noise and doubts."""
-        if self._has_witness:
-            self.probes.append(new)
+        if self.checks:
+            if self.checks.pop(0).fails(history, new):
+                self.checks, self.verdict = [], CONTRADICTED
             return {}
         if self.probes:
             self.probes = [] if history.failed[new] else [*self.probes, new]
@@ -112,9 +117,9 @@ class Search:
         return {}
 
     @property
-    def _has_witness(self) -> bool:
-        """Whether the `probes` start from a steep run."""
-        return bool(self.probes) and self.probes[0] != self.descent.centre
+    def is_measuring(self) -> bool:
+        """Whether its runs are to test the simulator, and are no steps."""
+        return bool(self.probes or self.verdict)
 
     def _decided(self, history: History, box: Box, tolerances: Tolerances) -> Step | None:
         """A step; or else it changes its state."""
@@ -124,7 +129,7 @@ class Search:
         if excess <= (AIM if gtol is None else 1) and not np.any(self.bias):
             return self._end(history, box, CONVERGED)
         if self.is_stalled or np.any(self.bias):
-            self._judge(history, found, is_level=excess <= 1)
+            self._judge(history, box, found, is_level=excess <= 1)
             return None
         is_puzzled = self._is_puzzled(history)
         if not (is_puzzled or self._is_sluggish(history)):
@@ -159,10 +164,16 @@ class Search:
             self.has_retreated = True
             return Step(points[0], 0.0)
         else:
-            self.outcome = outcome
+            self._conclude(history, box, outcome)
         return None
 
-    def _judge(self, history: History, found: Conditions, is_level: bool) -> None:
+    def _conclude(self, history: History, box: Box, success: str) -> None:
+        """What passed for noise may be a mistake, and so may a slope that was always zero."""
+        is_noisy = np.any(self.bias) or np.any(history.noise) or history.is_noisy
+        suspects = is_noisy | ~history.slopes[history.usable].any((0, 1))
+        self.verdict, self.checks = success, checks_of(history, box, np.flatnonzero(suspects))
+
+    def _judge(self, history: History, box: Box, found: Conditions, is_level: bool) -> None:
         """Ends if the gradients' error explains the trouble, or if it is too large to go on."""
         weights, centre = np.append(1, np.abs(found.multipliers)), self.descent.centre
         bias, scatter = ((weights * each).sum() for each in (self.bias, history.slope_noise))
@@ -173,10 +184,7 @@ class Search:
         is_wrong = bias > NOISIEST * steepest and _is_resolved(history, self.stride)
         self.stalls += self.is_stalled or is_wrong
         if history.feasible[centre] and left / CLEAR <= bias + scatter <= NOISIEST * steepest:
-            if bias and (witness := _steepest_run(history, self.stride)) != centre:
-                self.probes = [witness]
-                return
-            self.outcome = NOISY
+            self._conclude(history, box, NOISY)
         elif self.stalls >= STALLS or (is_wrong and is_level):
             self.outcome = CONTRADICTED if is_wrong else STALLED
         elif is_wrong:  # noise can look like that once, by chance
@@ -252,24 +260,6 @@ class Search:
         errors = history.errors[self.descent.centre]
         hidden = errors[0] + (np.abs(self.descent.merit.multipliers) * errors[1:]).sum()
         return max(SLUGGISH * sum(self.gains), hidden * (CLEAR if history.is_noisy else 0.01))
-
-
-def _steepest_run(history: History, stride: NDArray | float) -> int:
-    """In the inputs that `stride` moves, among the runs that are no higher than the first."""
-    runs = np.flatnonzero(history.usable)
-    runs = runs[history.y[runs] <= history.y[runs[0]]]
-    return int(runs[np.linalg.norm(history.grad[runs] * stride, axis=-1).argmax()])
-
-
-def _is_wrong_where_steep(history: History, runs: list[int], bias: NDArray | float) -> bool:
-    """Whether the slopes' error has grown with them, as it does with a wrong sign or order.
-
-    Near a minimum, such an error is small too, and so would pass for a slight `bias`.
-    """
-    step, stride = Segment.between(history, *runs), np.subtract(*history.X[runs])
-    allowed = bias * np.linalg.norm(stride / history.width)
-    allowed += NOISIEST * np.linalg.norm(history.slopes[runs[0]] * stride, axis=-1)
-    return bool(step._replace(leeway=step.leeway + allowed).unexplained.any())
 
 
 def _is_resolved(history: History, stride: NDArray | float) -> bool:

@@ -187,6 +187,25 @@ def test_a_slope_that_was_left_at_zero_is_no_success(start):
     assert (result.success, result.status) == (False, 4) and "contradict" in result.message
 
 
+def exponentials(x):
+    own, shared = np.exp(3 * x), np.exp(-2 * x.sum())
+    return own.sum() + shared, 3 * own - 2 * shared
+
+
+@pytest.mark.parametrize("factor", [-1, 0])
+@pytest.mark.parametrize("entry", [0, -1])
+@pytest.mark.parametrize(
+    ("f", "start"), [(rosenbrock, [-1.2, 1, -1.2, 1]), (exponentials, [0.05, 1.8, -1.4])]
+)
+def test_a_steep_start_does_not_excuse_one_wrong_entry(f, start, entry, factor):
+    def fun(x):
+        value, slope = f(x)
+        slope[entry] *= factor
+        return value, slope
+
+    assert not minimize(fun, start, max_evaluations=60).success
+
+
 def test_a_function_with_no_minimum_is_no_success():
     assert not minimize(lambda x: (x.sum(), np.ones(2)), [0, 0], max_evaluations=300).success
 

@@ -67,6 +67,18 @@ def test_the_schema_has_the_whole_state(tmp_path):
     np.testing.assert_equal(plain(Optimizer.load(tmp_path / "state")), plain(optimizer))
 
 
+def test_a_search_that_is_checking_its_gradients_goes_on_from_a_file(tmp_path):
+    optimizer, rng = Optimizer(x0=[1.0, 2.0]), np.random.default_rng(0)
+    while not (optimizer._search and optimizer._search.checks):
+        (x,) = optimizer.ask()
+        optimizer.tell(x, np.cosh(x).sum() + 1e-6 * rng.normal(), np.sinh(x))
+    optimizer.save(tmp_path / "state")
+    np.testing.assert_equal(plain(again := Optimizer.load(tmp_path / "state")), plain(optimizer))
+    while len(X := again.ask()):
+        again.tell(X, np.cosh(X).sum(-1), np.sinh(X))
+    assert again.result().success and len(again.history) > len(optimizer.history)
+
+
 def plain(thing):
     if isinstance(thing, list | tuple):
         return list(map(plain, thing))
