@@ -32,8 +32,8 @@ class Check(NamedTuple):
         return bool(step._replace(leeway=leeway).unexplained.any())
 
 
-def checks_of(history: History, box: Box, inputs: NDArray) -> list[Check]:
-    """Together, they move each of those `inputs` once."""
+def checks_of(history: History, box: Box, inputs: NDArray, scale: NDArray) -> list[Check]:
+    """Together, they move each of those `inputs` once, by a small part of its `scale`."""
     runs = _on_the_way(history)
     sizes = np.abs(history.slopes[runs])
     steepness = (sizes / (sizes.max(0) + 1e-200)).sum(1)  # of all the functions, (runs, d)
@@ -42,7 +42,7 @@ def checks_of(history: History, box: Box, inputs: NDArray) -> list[Check]:
         group = inputs[first::MOST_CHECKS]  # a swap of neighbours would not show in one run
         x = history.X[run := int(runs[steepness[:, group].sum(-1).argmax()])]
         inwards = np.where(np.greater(*box.room(x)), 1, -1) * np.isin(range(len(x)), group)
-        found.append(Check(run, box.clipped(x + NUDGE * history.width * inwards)))
+        found.append(Check(run, box.clipped(x + NUDGE * scale * inwards)))
     return found
 
 

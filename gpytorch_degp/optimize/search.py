@@ -171,7 +171,11 @@ class Search:
         """What passed for noise may be a mistake, and so may a slope that was always zero."""
         is_noisy = np.any(self.bias) or np.any(history.noise) or history.is_noisy
         suspects = is_noisy | ~history.slopes[history.usable].any((0, 1))
-        self.verdict, self.checks = success, checks_of(history, box, np.flatnonzero(suspects))
+        scale = np.minimum(history.width, self.descent.scale)
+        self.verdict, self.checks = (
+            success,
+            checks_of(history, box, np.flatnonzero(suspects), scale),
+        )
 
     def _judge(self, history: History, box: Box, found: Conditions, is_level: bool) -> None:
         """Ends if the gradients' error explains the trouble, or if it is too large to go on."""
