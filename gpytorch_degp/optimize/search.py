@@ -170,12 +170,9 @@ class Search:
     def _conclude(self, history: History, box: Box, success: str) -> None:
         """What passed for noise may be a mistake, and so may a slope that was always zero."""
         is_noisy = np.any(self.bias) or np.any(history.noise) or history.is_noisy
-        suspects = is_noisy | ~history.slopes[history.usable].any((0, 1))
+        suspects = np.flatnonzero(is_noisy | ~history.slopes[history.usable].any((0, 1)))
         scale = np.minimum(history.width, self.descent.scale)
-        self.verdict, self.checks = (
-            success,
-            checks_of(history, box, np.flatnonzero(suspects), scale),
-        )
+        self.verdict, self.checks = success, checks_of(history, box, suspects, scale)
 
     def _judge(self, history: History, box: Box, found: Conditions, is_level: bool) -> None:
         """Ends if the gradients' error explains the trouble, or if it is too large to go on."""
