@@ -27,14 +27,14 @@ class Check(NamedTuple):
     def fails(self, history: History, new: int) -> bool:
         """Whether the run at its point shows a mistake."""
         step, way = Segment.between(history, self.run, new), history.X[new] - history.X[self.run]
-        steepest = np.abs(history.slopes[_on_the_way(history)]).max(0)
+        steepest = np.abs(history.slopes[history.on_the_way]).max(0)
         leeway = step.leeway + NOISIEST * np.linalg.norm(steepest * way, axis=-1)
         return bool(step._replace(leeway=leeway).unexplained.any())
 
 
 def checks_of(history: History, box: Box, inputs: NDArray, scale: NDArray) -> list[Check]:
     """Together, they move each of those `inputs` once, by a small part of its `scale`."""
-    runs = _on_the_way(history)
+    runs = np.flatnonzero(history.on_the_way)
     sizes = np.abs(history.slopes[runs])
     steepness = (sizes / (sizes.max(0) + 1e-200)).sum(1)  # of all the functions, (runs, d)
     found = []
@@ -44,9 +44,3 @@ def checks_of(history: History, box: Box, inputs: NDArray, scale: NDArray) -> li
         inwards = np.where(np.greater(*box.room(x)), 1, -1) * np.isin(range(len(x)), group)
         found.append(Check(run, box.clipped(x + NUDGE * scale * inwards)))
     return found
-
-
-def _on_the_way(history: History) -> NDArray:
-    """The runs that are no higher than the first, as an overshoot can be absurdly steep."""
-    runs = np.flatnonzero(history.usable)
-    return runs[history.y[runs] <= history.y[runs[0]]]

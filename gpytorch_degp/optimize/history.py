@@ -53,6 +53,14 @@ class History(Evaluations):
         """Whether each has neither failed nor been doubted, `(n,)`."""
         return ~self.failed & ~np.isin(np.arange(len(self)), self.doubted)
 
+    @cached_property
+    def on_the_way(self) -> NDArray:
+        """Whether each is usable and no higher than the first, `(n,)`.
+
+        Only those say how steep f is, as an overshoot can be absurdly steep.
+        """
+        return self.usable & (self.y <= self.y[self.usable.argmax()])
+
     @property
     def is_noisy(self) -> bool:
         """Whether noise has been measured on any gradient."""

@@ -78,9 +78,9 @@ class Conditions:
 
 def _steepest(history: History, multipliers: NDArray) -> NDArray:
     """Of runs above the first, only the median counts, as one overshoot can be absurdly steep."""
-    y, slopes = history.y[history.usable], history.slopes[history.usable]
+    low, slopes = history.on_the_way[history.usable], history.slopes[history.usable]
     sizes = np.append(1, np.abs(multipliers)) @ np.abs(slopes) * history.width
-    largest = np.maximum(sizes[y <= y[0]].max(0), np.quantile(sizes, 0.5, axis=0, method="lower"))
+    largest = np.maximum(sizes[low].max(0), np.quantile(sizes, 0.5, axis=0, method="lower"))
     return largest.clip(FLATTEST * largest.max(initial=0)) / history.width
 
 
@@ -92,7 +92,7 @@ def off_plateau(history: History, run: int) -> NDArray | None:
     """
     runs = np.flatnonzero(history.usable[: run + 1])
     sizes, x = np.abs(history.slopes[runs]).sum(1), history.X[run]
-    steepest = sizes[history.y[runs] <= history.y[runs[0]]].max(0)
+    steepest = sizes[history.on_the_way[runs]].max(0)
     if len(runs) < 2:
         return None
     last = Segment.between(history, int(runs[-2]), run)
