@@ -17,12 +17,11 @@ from gpytorch.kernels import RBFKernel, ScaleKernel
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..inference.likelihood import Likelihood
 from ..kernels.radial import Mixture
-from ..prior.prior import Prior
 from ..solvers.blocked import inverse
 from ..solvers.cholesky import NUGGET, factorise, log_determinant, unwhiten, whiten
 from ..solvers.solver import Evidence
+from .levels import Levels, Parts
 from .objective import Objective
 from .pairs import Changes, Pairs
 from .problem import Fit
@@ -53,11 +52,13 @@ class _Shape(NamedTuple):
     weights: Tensor  # as for `Mixture`
     ratios: Tensor
     alpha: Tensor
+    related: Tensor  # as from `Discrete.weights`
 
 
 class _Factored(NamedTuple):
     shape: _Shape
     pairs: Pairs
+    parts: Parts | None  # with discrete columns
     stretch: Tensor  # of each row of the table
     noise: Tensor  # the same, in the warped inputs
     L: Tensor
@@ -107,7 +108,6 @@ class Informed(Objective):
             and rbf.lengthscale.numel() == data.dim
             and WRITTEN_OUT.issuperset(form.used)
             and not (form.subspace and (form.metric or prior.warp))
-            and prior.discrete is None
             and prior.input_map is None
             and self.is_simple
         )
@@ -162,17 +162,39 @@ class Informed(Objective):
         table = rows.new_full((*rows.shape[:-1], len(data.points) * (data.dim + 1)), missing)
         return table.index_copy(-1, self._places, rows)
 
+    @cached_property
+    def _levels(self) -> Levels | None:
+        if (discrete := self.prior.discrete) is None:
+            return None
+        data = self.likelihood.data
+        quadratic = self._tabled(self._tabled(discrete.quadratic.among(data.blocks)).mT)
+        return Levels.of(data.points, discrete.axes, quadratic)
+
+    def _shape(self) -> _Shape:
+        prior, data = self.prior, self.likelihood.data
+        terms, form, X, one = prior.terms, prior.form, data.points, data.points.new_ones(1)
+        main, related = terms.main(prior.kernel, prior.warp, form), one
+        if prior.discrete is not None and self._levels:
+            X, related = prior.discrete.hidden(X), prior.discrete.weights(self._levels.examples)
+        W, stretch = prior.warp.derivatives(X, 1) if prior.warp else (X, one)
+        latent, noise = prior.output.forward(data)[0], prior.row_noise(data, prior.covariance)
+        profile = *(main.scales() if main.scales else (one, one)), main.tail() if main.tail else one
+        V = terms.projection(form)
+        return _Shape(W, stretch.log().expand_as(W), latent, noise, V, *profile, related)
+
     def _evidence(self, vectors: Tensor) -> Evidence:
         with torch.no_grad():
-            shape = _shape_of(self.prior, self.likelihood)
-            pairs = Pairs(self.prior, shape.points, shape.V)
+            prior, shape, parts = self.prior, self._shape(), None
             stretch = torch.nn.functional.pad(shape.log_stretch, (1, 0)).mT.flatten().exp()
-            noise, K = self._tabled(shape.noise, MISSING) / stretch**2, pairs.matrix()
+            if self._levels:
+                parts = Parts(prior, self._levels, shape.related, shape.points, shape.V, stretch)
+            pairs = parts.main if parts else Pairs.of(prior, shape.points, shape.V)
+            noise, K = self._tabled(shape.noise, MISSING) / stretch**2, (parts or pairs).matrix()
             L, nugget = factorise(K, noise, K.diagonal().clone(), NUGGET)
             logdet = log_determinant(L) + 2 * stretch.log().sum()
         pooled = self.likelihood.pooled
         white = whiten(self._tabled(vectors if pooled is None else pooled) / stretch, L)
-        self._state = _Factored(shape, pairs, stretch, noise, L, nugget, white.detach())
+        self._state = _Factored(shape, pairs, parts, stretch, noise, L, nugget, white.detach())
         count, gram = vectors.shape[-1], white @ white.mT
         gram = gram if pooled is None else gram.trace()[None, None]
         return Evidence(logdet - (len(L) - count) * math.log(MISSING), gram, count)
@@ -196,6 +218,10 @@ class Informed(Objective):
         U, traces, given = table[:-1].mT, table[-1], residuals @ L.mT
         pull = 1 - (alphas * given).sum(0) / variance - of_noise * state.noise
         U = U + stretches * (given.sum(0) - 2 * state.noise * alpha).where(self._is_present, 0)
+        if state.parts and self.prior.warp:  # like the noise, its quadratic is not warped
+            quadratic = state.parts.quadratic
+            pull -= (Q * quadratic).sum(-1)
+            U -= stretches * (quadratic @ alpha) + (stretches * alpha) @ quadratic
         Z = whiten(U, L)
         for at in (at for module, at in self._differenced if module is self.prior.warp):
             Z[at] += (stretches[at] * alpha) @ L
@@ -223,6 +249,15 @@ class Informed(Objective):
         table = alpha.new_zeros(len(alpha) + 1, len(point))
         stretches, (n, d) = alpha.new_zeros(len(point), len(alpha)), state.shape.points.shape
         direct, others = self._direct(changes, state.shape), self._differenced
+        warped = [changes]
+        if parts := state.parts:
+            discrete: Any = self.prior.discrete
+            warped.append(Changes(parts.rbf, alpha, Q))
+            lengths = warped[1].lengthscales()[:, discrete.continuous]
+            direct[self._name(discrete, "log_lengthscale")] = lengths
+            reweighted = parts.changes(alpha, Q)
+            whole = reweighted(torch.ones_like(state.shape.related))
+            direct[self._name(self.prior.kernel, "raw_outputscale")] = whole
         for name in slices.keys() & direct.keys():
             table[:, slices[name]] = direct[name]
         if not others:
@@ -230,8 +265,7 @@ class Informed(Objective):
         steps = point.new_zeros(len(others), len(point))
         for step, (_, at) in zip(steps, others, strict=True):
             step[at] = STEP
-        work = partial(_shape_of, self.prior, self.likelihood)
-        both = self.using(point + torch.cat([steps, -steps]), work)
+        both = self.using(point + torch.cat([steps, -steps]), self._shape)
         slopes = _Shape(*map(partial(_central, len(others)), both, state.shape, strict=True))
         noise = self._tabled(slopes.noise) / state.stretch**2
         # A change of the data counts twice as much as one of the kernel.
@@ -240,12 +274,14 @@ class Informed(Objective):
         for i, (module, at) in enumerate(others):
             own = _Shape(*(part[i] for part in slopes))
             if module is self.prior.warp:
-                table[:, at] = changes.moved(own.points)
+                table[:, at] = sum(each.moved(own.points) for each in warped)
                 stretches[at, n:].view(d, d, n).diagonal().copy_(own.log_stretch)
             elif module is self.prior.terms.subspace:
                 table[:, at] = direct["V"] @ own.V.mT.reshape(-1, 1)
             elif module in (self.prior.terms.tail, self.prior.terms.rough):
                 table[:, at] = _of_profile(changes, state.shape, own, direct)
+            elif module is self.prior.discrete:
+                table[:, at] = reweighted((own.related / state.shape.related).nan_to_num(0, 0, 0))
             else:
                 table[:, at] = outer[i, :, None]
         return table, stretches
@@ -277,9 +313,11 @@ class Informed(Objective):
         """The other coordinates, by module. A warp's go together, as each moves its own input."""
         prior, found = self.prior, []
         terms: list[Any] = [prior.terms.subspace, prior.terms.tail, prior.terms.rough]
-        for module in filter(None, [prior.warp, prior.output_warp, prior.noise.module, *terms]):
-            for name in map(self.problem.name, module.parameters()):
-                if at := self.coordinates.slices.get(name):
+        modules = [prior.warp, prior.output_warp, prior.noise.module, *terms, prior.discrete]
+        for module in filter(None, modules):
+            for own, parameter in module.named_parameters():
+                at = self.coordinates.slices.get(self.problem.name(parameter))
+                if at and own != "log_lengthscale":
                     singly = [slice(i, i + 1) for i in range(at.start, at.stop)]
                     found += [(module, part) for part in ([at] if module is prior.warp else singly)]
         return found
@@ -295,18 +333,6 @@ class Informed(Objective):
         return (hessian + hessian.mT) / 2
 
 
-def _shape_of(prior: Prior, likelihood: Likelihood) -> _Shape:
-    data, terms, form = likelihood.data, prior.terms, prior.form
-    main, one = terms.main(prior.kernel, prior.warp, form), data.points.new_ones(1)
-    W, stretch = prior.warp.derivatives(data.points, 1) if prior.warp else (data.points, one)
-    V = terms.projection(form)
-    latent, noise = prior.output.forward(data)[0], prior.row_noise(data, prior.covariance)
-    scales = main.scales() if main.scales else (one, one)
-    return _Shape(
-        W, stretch.log().expand_as(W), latent, noise, V, *scales, main.tail() if main.tail else one
-    )
-
-
 def _central(count: int, both: Tensor, like: Tensor) -> Tensor:
     """The slopes from `count` steps up and as many down."""
     up, down = both.expand(2 * count, *like.shape).split(count)
@@ -316,7 +342,7 @@ def _central(count: int, both: Tensor, like: Tensor) -> Tensor:
 def _of_profile(changes: Changes, at: _Shape, slope: _Shape, direct: dict[str, Tensor]) -> Tensor:
     """For a change of the `Mixture`. A complex step differentiates it with no cancellation."""
     weights, ratios, alpha = (
-        torch.complex(a, 1e-20 * b) for a, b in zip(at[-3:], slope[-3:], strict=True)
+        torch.complex(a, 1e-20 * b) for a, b in zip(at[-4:-1], slope[-4:-1], strict=True)
     )
     mixture = Mixture(lambda: (weights, ratios), changes.pairs.main.tail and (lambda: alpha))
     profile = [1e20 * term.imag for term in mixture.derivatives(changes.pairs.squares, 2)]

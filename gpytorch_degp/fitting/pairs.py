@@ -14,6 +14,8 @@ from ..kernels.additive import gaussian_derivatives
 from ..kernels.interactions import log_factors
 from ..kernels.radial import profile_derivatives
 from ..prior.prior import Prior
+from ..prior.terms import Form, Terms
+from ..prior.terms.term import MainKernel
 
 
 class Jet(NamedTuple):
@@ -46,11 +48,15 @@ class Jet(NamedTuple):
 
 
 class Pairs:
-    """k = σ²(a₀ φ(‖Δ/ℓ‖² + ‖VᵀΔ‖²) Πᵢ exp qᵢ(Δᵢ) + Σᵢ κᵢ(Δᵢ)), at warped points `W`."""
+    """k = σ²(a₀ φ(‖Δ/ℓ‖² + ‖VᵀΔ‖²) Πᵢ exp qᵢ(Δᵢ) + Σᵢ κᵢ(Δᵢ)), at warped points `W`.
 
-    def __init__(self, prior: Prior, W: Tensor, V: Tensor) -> None:
-        terms, form, size = prior.terms, prior.form, prior.kernel.outputscale
-        self.main, self.V = terms.main(prior.kernel, prior.warp, form), V
+    `size` is σ², as one number or as one for each pair.
+    """
+
+    def __init__(
+        self, terms: Terms, form: Form, main: MainKernel, size: Tensor, W: Tensor, V: Tensor
+    ) -> None:
+        self.main, self.V = main, V
         self.gaps = gaps = W.mT[:, :, None] - W.mT[:, None]
         self.rates = self.main.rbf.lengthscale.view(-1, 1, 1) ** -2
         self.heights = torch.tensordot(V.mT, gaps, 1)  # VᵀΔ
@@ -66,6 +72,12 @@ class Pairs:
         if form.additive:  # each (scales, d, n, n)
             weights, lengths = (part[..., None, None] for part in terms.additive.singles(self.main))
             self.singles = gaussian_derivatives(gaps, size * weights, lengths, 3)
+
+    @classmethod
+    def of(cls, prior: Prior, W: Tensor, V: Tensor, weights: Tensor | float = 1.0) -> Pairs:
+        """For the `prior`'s main kernel, times the `weights` of each pair."""
+        main = prior.terms.main(prior.kernel, prior.warp, prior.form)
+        return cls(prior.terms, prior.form, main, prior.kernel.outputscale * weights, W, V)
 
     def matrix(self) -> Tensor:
         """K, whose block for two points is [[k, −∇kᵀ], [∇k, −∇²k]]."""

@@ -158,34 +158,55 @@ class Discrete(Module):
         self.log_lengthscale = Parameter(unit.new_zeros(len(unit) - len(columns)))
 
     @property
+    def continuous(self) -> list[int]:
+        return [axis for axis in range(len(self.unit)) if axis not in self.axes]
+
+    @property
     def lengthscale(self) -> Tensor:
         """Of k_own, `(*batch, 1, d)`, as a GPyTorch kernel has it."""
-        others = [axis for axis in range(len(self.unit)) if axis not in self.axes]
         logs = self.log_lengthscale.new_zeros(*self.log_lengthscale.shape[:-1], len(self.unit))
-        logs[..., others] = self.log_lengthscale
+        logs[..., self.continuous] = self.log_lengthscale
         return (logs.exp() * self.unit)[..., None, :]
 
     def covariance(self, main: Covariance, kernel: Kernel, warp: InputWarp | None) -> Covariance:
         """`main` is from `kernel`, and still sees discrete columns that its `active_dims` name."""
         own: Covariance = Radial("discrepancy", rbf_profile, self)  # type: ignore[arg-type]
         own = Mapped(warped(own, warp), partial(self._hiding, set()))
-        quadratic = Mapped(Product(Affine(), Affine()), self._centred)
-        own = Sum(Scaled(own, partial(self._share, 1)), Scaled(quadratic, partial(self._share, -1)))
+        shares = (partial(self._share, sign) for sign in (1, -1))
+        own = Sum(*map(Scaled, (own, self.quadratic), shares, strict=True))
         if type(kernel) is ScaleKernel:
             own = Scaled(own, lambda: kernel.outputscale)
         shown = named_axes(kernel, len(self.unit))
-        total = _weighted(
-            Mapped(main, partial(self._hiding, shown)), [c.shared for c in self.columns]
+        parts = [Mapped(main, partial(self._hiding, shown)), *[own] * len(self.columns)]
+        return reduce(Sum, map(_weighted, parts, self._mixings(), strict=True))
+
+    @property
+    def quadratic(self) -> Covariance:
+        return Mapped(Product(Affine(), Affine()), self._centred)
+
+    def hidden(self, X: Tensor) -> Tensor:
+        """The points as the two kernels see them."""
+        return self._hiding(set(), Rows(X))[0].X
+
+    def weights(self, X: Tensor) -> Tensor:
+        """Those of k_main, the RBF and the quadratic between the points, `(*batch, 3, n, n)`."""
+        main, *each = (
+            math.prod((w := weights(X)) @ w.mT for weights in part) for part in self._mixings()
         )
-        for one in self.columns:
-            weights = [c.own if c is one else c.shared for c in self.columns]
-            total = Sum(total, _weighted(own, weights))
-        return total
+        own = [self._share(sign)[..., None, None] * sum(each) for sign in (1, -1)]
+        return torch.stack(torch.broadcast_tensors(main, *own), -3)
 
     def penalty(self) -> Tensor:
         """Weak priors on the shares and the columns, in nats."""
         own = (self.logit[..., 0] / (2 * SHARE_SPREAD)) ** 2 / 2
         return sum((column.penalty() for column in self.columns), own)
+
+    def _mixings(self) -> list[list[Callable[[Tensor], Tensor]]]:
+        """Each column's weights on k_main, and then on the k_own of each column in turn."""
+        return [
+            [column.own if column is one else column.shared for column in self.columns]
+            for one in (None, *self.columns)
+        ]
 
     def _share(self, sign: int) -> Tensor:
         return (sign * self.logit[..., 0]).sigmoid()

@@ -22,9 +22,20 @@ FORMS = {
 }
 
 
+def modelled(n, variance, warp, discrete):
+    """With one slope missing; or else with three categories and three fidelities."""
+    X, y, G = sample(n, 3)
+    if not discrete:
+        G[2, 1] = torch.nan
+        return DerivativeGP(X, y, variance, grad=G, warp=warp)
+    X = torch.column_stack([torch.arange(n) % 3, X[:, :2], torch.arange(n) // 3])
+    return DerivativeGP(X, y, variance, grad=G[:, :2], warp=warp, cat_dims=[0], fidelity_dim=3)
+
+
 def objectives(problem, form, output_warp):
     start = problem.initial.having(output_warp=output_warp, noisy=(0, 1), varying=True)
-    start = with_term(problem, start, "subspace", 0, directions=uniform(3, 4)).having(form=form)
+    directions = uniform(*problem.model.terms.subspace.directions.shape)
+    start = with_term(problem, start, "subspace", 0, directions=directions).having(form=form)
     both = [
         kind(problem, problem.view(Trust()).likelihood, [start]) for kind in (Objective, Informed)
     ]
@@ -32,12 +43,12 @@ def objectives(problem, form, output_warp):
     return *both, both[0].theta[0] + 0.2 * normal(both[0].theta.size).numpy()
 
 
+@pytest.mark.parametrize("discrete", [False, True])
 @pytest.mark.parametrize("variance", [None, 1e-3])
 @pytest.mark.parametrize("name", FORMS)
-def test_the_loss_and_its_gradient(name, variance):
-    (X, y, G), (form, warp) = sample(9, 3), FORMS[name]
-    G[2, 1] = torch.nan
-    with opened(DerivativeGP(X, y, variance, grad=G, warp=warp)) as problem:
+def test_the_loss_and_its_gradient(name, variance, discrete):
+    form, warp = FORMS[name]
+    with opened(modelled(9, variance, warp, discrete)) as problem:
         general, informed, theta = objectives(problem, form, output_warp=True)
         (expected,), (slopes,) = general(theta[None], np.array([0]))
         loss, derive = informed.at(theta, 0)
@@ -45,10 +56,11 @@ def test_the_loss_and_its_gradient(name, variance):
         close(tensor(derive()[0]), slopes, 1e-5, 1e-5)
 
 
+@pytest.mark.parametrize("discrete", [False, True])
 @pytest.mark.parametrize("name", FORMS)
-def test_the_information_is_that_of_the_dense_matrix(name):
-    (X, y, G), (form, warp) = sample(7, 3), FORMS[name]
-    model = DerivativeGP(X, y, 1e-3, grad=G, warp=warp)  # so that the scale is a coordinate too
+def test_the_information_is_that_of_the_dense_matrix(name, discrete):
+    form, warp = FORMS[name]
+    model = modelled(7, 1e-3, warp, discrete)  # so that the scale is a coordinate too
     with opened(model) as problem:
         general, informed, theta = objectives(problem, form, output_warp=False)
         data, point = general.likelihood.data, tensor(theta)
