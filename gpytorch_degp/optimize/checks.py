@@ -31,6 +31,17 @@ class Check(NamedTuple):
         leeway = step.leeway + NOISIEST * np.linalg.norm(steepest * way, axis=-1)
         return bool(step._replace(leeway=leeway).unexplained.any())
 
+    def again(self, history: History, box: Box) -> Check:
+        """After its run has failed: half as far, on the other side."""
+        x = history.X[self.run]
+        return Check(self.run, box.clipped(x - (self.point - x) / 2))
+
+
+def suspects(history: History, is_biased: bool = False) -> NDArray:
+    """The inputs to check. What passed for noise may be a mistake, as may a slope left at zero."""
+    is_noisy = is_biased or np.any(history.noise) or history.is_noisy
+    return np.flatnonzero(is_noisy | ~history.slopes[history.usable].any((0, 1)))
+
 
 def checks_of(history: History, box: Box, inputs: NDArray, scale: NDArray) -> list[Check]:
     """Together, they move each of those `inputs` once, by a small part of its `scale`."""

@@ -133,7 +133,7 @@ class Optimizer(AskAndTell):
 
     def result(self) -> Result:
         """The best point so far, as `minimize` gives it."""
-        now = {self._search.descent.centre: ""} if self._search else {}
+        now = {self._search.descent.centre: self._search.ending} if self._search else {}
         return result_of(self.history, self._box, now | self._ends, self._tolerances.gtol)
 
     def save(self, path: str | os.PathLike) -> None:

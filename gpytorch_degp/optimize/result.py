@@ -9,6 +9,7 @@ from scipy.optimize import OptimizeResult
 from ..fitting import fit
 from ..models import DerivativeGP
 from .box import Box
+from .checks import suspects
 from .exploring import thinned
 from .history import CLEAR, History
 from .optimality import Conditions
@@ -22,6 +23,7 @@ ENDINGS = {
     ROUNDED: (0, f"{HOLD} so nearly that only rounding error is left to gain."),
     NOISY: (0, f"{HOLD} to the measured noise in the gradients, which limits the accuracy."),
     "": (1, "The evaluations are used up, and the best point does not meet the conditions yet."),
+    "unchecked": (1, f"{HOLD}, but slopes that are noisy or always zero still need checking."),
     "infeasible": (2, "No feasible point was found."),
     "failed": (3, "No evaluation succeeded: each gave a value or slope that is not finite."),
     STALLED: (4, "No step gains anything, although the first-order conditions do not hold."),
@@ -75,7 +77,8 @@ def result_of(history: History, box: Box, ends: dict[int, str], gtol: float | No
         if not history.feasible[best]:
             outcome = "infeasible"
         elif conditions.excess(gtol) <= 1 and outcome != CONTRADICTED:
-            outcome = CONVERGED
+            is_open = ENDINGS[outcome][0] and len(suspects(history.inputs(box.free)))
+            outcome = "unchecked" if is_open else CONVERGED
         found = {"x": history.X[best].copy(), "fun": float(history.y[best])}
         found |= {"jac": history.grad[best].copy(), "maxcv": float(history.violation[best])}
         found |= {"multipliers": conditions.multipliers, "optimality": conditions.optimality}

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .box import Box
-from .checks import NOISIEST, Check, checks_of
+from .checks import NOISIEST, Check, checks_of, suspects
 from .history import CLEAR, EPSILON, History
 from .local import Descent, Step
 from .noise import Measured, Segment
@@ -87,7 +87,7 @@ class Search:
                 return step
         if self.checks:
             return Step(self.checks[0].point, np.inf)
-        self.outcome = self.outcome or self.verdict
+        self.outcome = self.ending
         if self.outcome:
             return None
         return Step(box.clipped(history.X[self.probes[0]] + len(self.probes) * self.stride), np.inf)
@@ -97,7 +97,9 @@ class Search:
     ) -> dict[str, Any]:
         """Take in the run of its last step. Gives any changes to the history's noise and doubts."""
         if self.checks:
-            if self.checks.pop(0).fails(history, new):
+            if history.failed[new]:
+                self.checks[0] = self.checks[0].again(history, box)
+            elif self.checks.pop(0).fails(history, new):
                 self.checks, self.verdict = [], CONTRADICTED
             return {}
         if self.probes:
@@ -115,6 +117,11 @@ class Search:
         if Segment.between(history, origin, new).unexplained.any():  # a slope may be left at zero
             self._start_probing(history, origin + new - self.descent.centre, PROBE)
         return {}
+
+    @property
+    def ending(self) -> str:
+        """The `outcome`, as soon as the last check is in."""
+        return self.outcome or ("" if self.checks else self.verdict)
 
     @property
     def is_measuring(self) -> bool:
@@ -168,11 +175,9 @@ class Search:
         return None
 
     def _conclude(self, history: History, box: Box, success: str) -> None:
-        """What passed for noise may be a mistake, and so may a slope that was always zero."""
-        is_noisy = np.any(self.bias) or np.any(history.noise) or history.is_noisy
-        suspects = np.flatnonzero(is_noisy | ~history.slopes[history.usable].any((0, 1)))
+        inputs = suspects(history, bool(np.any(self.bias)))
         scale = np.minimum(history.width, self.descent.scale)
-        self.verdict, self.checks = success, checks_of(history, box, suspects, scale)
+        self.verdict, self.checks = success, checks_of(history, box, inputs, scale)
 
     def _judge(self, history: History, box: Box, found: Conditions, is_level: bool) -> None:
         """Ends if the gradients' error explains the trouble, or if it is too large to go on."""

@@ -187,6 +187,16 @@ def test_a_slope_that_was_left_at_zero_is_no_success(start):
     assert (result.success, result.status) == (False, 4) and "contradict" in result.message
 
 
+def test_nor_is_it_when_the_evaluations_run_out_before_it_is_checked():
+    def fun(x):
+        return np.cosh(x - 1).sum(), np.sinh(x - 1) * [0, 1]
+
+    needed = minimize(fun, [-1, 2]).nfev
+    results = [minimize(fun, [-1, 2], max_evaluations=most) for most in range(1, needed + 1)]
+    assert not any(result.success for result in results)
+    assert any("need checking" in result.message for result in results)
+
+
 def exponentials(x):
     own, shared = np.exp(3 * x), np.exp(-2 * x.sum())
     return own.sum() + shared, 3 * own - 2 * shared

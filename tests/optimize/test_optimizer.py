@@ -67,12 +67,30 @@ def test_the_schema_has_the_whole_state(tmp_path):
     np.testing.assert_equal(plain(Optimizer.load(tmp_path / "state")), plain(optimizer))
 
 
-def test_a_search_that_is_checking_its_gradients_goes_on_from_a_file(tmp_path):
+def about_to_check():
     optimizer, rng = Optimizer(x0=[1.0, 2.0]), np.random.default_rng(0)
     while not (optimizer._search and optimizer._search.checks):
         (x,) = optimizer.ask()
         optimizer.tell(x, np.cosh(x).sum() + 1e-6 * rng.normal(), np.sinh(x))
-    optimizer.save(tmp_path / "state")
+    return optimizer
+
+
+def test_a_check_whose_run_fails_is_made_again():
+    counts = []
+    for first in 1, np.nan:
+        optimizer = about_to_check()
+        X = optimizer.ask()
+        assert not optimizer.result().success
+        while len(X):
+            optimizer.tell(X, first * np.cosh(X).sum(-1), np.sinh(X))
+            X, first = optimizer.ask(), 1
+        assert optimizer.result().success
+        counts.append(len(optimizer.history))
+    assert counts[1] == counts[0] + 1
+
+
+def test_a_search_that_is_checking_its_gradients_goes_on_from_a_file(tmp_path):
+    (optimizer := about_to_check()).save(tmp_path / "state")
     np.testing.assert_equal(plain(again := Optimizer.load(tmp_path / "state")), plain(optimizer))
     while len(X := again.ask()):
         again.tell(X, np.cosh(X).sum(-1), np.sinh(X))
