@@ -21,7 +21,7 @@ from ..kernels.radial import Mixture
 from ..solvers.blocked import inverse
 from ..solvers.cholesky import NUGGET, factorise, log_determinant, unwhiten, whiten
 from ..solvers.solver import Evidence
-from .levels import Levels, Parts
+from .levels import LevelChanges, Levels, Parts
 from .objective import Objective
 from .pairs import Changes, Pairs
 from .problem import Fit
@@ -33,6 +33,7 @@ SMALL = 300, 700
 MISSING = 1e40  # the variance of a row that the table has, and the data lacks
 PRIOR_STEPS = 6  # for which one Hessian of the priors will do, as most are normal
 STEP = 1e-4  # for central differences of what is cheap and smooth
+FINE_STEP = 1e-6  # for a curvature that is huge in some directions, and slight in others
 FLATTEST = 1e-2  # curvature, as that of a prior whose standard deviation is ten
 MOST_LEVERAGE = 0.98  # past this, one Newton step is no guide
 WRITTEN_OUT = {"tail", "metric", "product", "additive", "rough", "subspace", "bowl"}
@@ -212,7 +213,11 @@ class Informed(Objective):
         Q.diagonal().mul_(0.5)
         of_noise = Q.diagonal().clone()
         Q.diagonal().mul_(1 + state.nugget)
-        table, stretches = self._columns(point.detach(), state, alpha, Q, of_noise)
+        changes = (
+            Changes(state.pairs, alpha, Q),
+            state.parts and LevelChanges(state.parts, alpha, Q),
+        )
+        table, stretches = self._columns(point.detach(), state, *changes, alpha, of_noise)
 
         # In the given inputs, a change D of the log stretches changes the signal by DK + KD.
         U, traces, given = table[:-1].mT, table[-1], residuals @ L.mT
@@ -234,6 +239,10 @@ class Informed(Objective):
         if self._steps % PRIOR_STEPS == 0:
             self._of_prior = self._prior_hessian(point.detach())
         hessian, self._steps = Z @ Z.mT + self._of_prior, self._steps + 1
+        if changes[1]:
+            hessian = hessian + self._of_mixing(
+                point.detach(), changes[1].slopes / state.shape.related
+            )
         self._sensitivities[member] = _Sensitivity(L, linear, Z, hessian)
         return gradient.cpu().numpy(), hessian.cpu().numpy()
 
@@ -242,22 +251,18 @@ class Informed(Objective):
         return self._tabled(torch.ones_like(self.likelihood.data.values)) > 0
 
     def _columns(
-        self, point: Tensor, state: _Factored, alpha: Tensor, Q: Tensor, of_noise: Tensor
+        self,
+        point: Tensor,
+        state: _Factored,
+        changes: Changes,
+        levels: LevelChanges | None,
+        alpha: Tensor,
+        of_noise: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        """`Changes` for each coordinate, `(N + 1, p)`, and that of the log stretches, `(p, N)`."""
-        changes, slices = Changes(state.pairs, alpha, Q), self.coordinates.slices
-        table = alpha.new_zeros(len(alpha) + 1, len(point))
+        """The `changes` for each coordinate, `(N + 1, p)`, and those of the log stretches, `(p, N)`."""
+        table, slices = alpha.new_zeros(len(alpha) + 1, len(point)), self.coordinates.slices
         stretches, (n, d) = alpha.new_zeros(len(point), len(alpha)), state.shape.points.shape
-        direct, others = self._direct(changes, state.shape), self._differenced
-        warped = [changes]
-        if parts := state.parts:
-            discrete: Any = self.prior.discrete
-            warped.append(Changes(parts.rbf, alpha, Q))
-            lengths = warped[1].lengthscales()[:, discrete.continuous]
-            direct[self._name(discrete, "log_lengthscale")] = lengths
-            reweighted = parts.changes(alpha, Q)
-            whole = reweighted(torch.ones_like(state.shape.related))
-            direct[self._name(self.prior.kernel, "raw_outputscale")] = whole
+        direct, others = self._direct(changes, levels, state.shape), self._differenced
         for name in slices.keys() & direct.keys():
             table[:, slices[name]] = direct[name]
         if not others:
@@ -274,19 +279,23 @@ class Informed(Objective):
         for i, (module, at) in enumerate(others):
             own = _Shape(*(part[i] for part in slopes))
             if module is self.prior.warp:
-                table[:, at] = sum(each.moved(own.points) for each in warped)
+                table[:, at] = changes.moved(own.points) + (
+                    levels.rbf.moved(own.points) if levels else 0
+                )
                 stretches[at, n:].view(d, d, n).diagonal().copy_(own.log_stretch)
             elif module is self.prior.terms.subspace:
                 table[:, at] = direct["V"] @ own.V.mT.reshape(-1, 1)
             elif module in (self.prior.terms.tail, self.prior.terms.rough):
                 table[:, at] = _of_profile(changes, state.shape, own, direct)
-            elif module is self.prior.discrete:
-                table[:, at] = reweighted((own.related / state.shape.related).nan_to_num(0, 0, 0))
+            elif levels and module is self.prior.discrete:
+                table[:, at] = levels.reweighted(own.related / state.shape.related)
             else:
                 table[:, at] = outer[i, :, None]
         return table, stretches
 
-    def _direct(self, changes: Changes, shape: _Shape) -> dict[str, Tensor]:
+    def _direct(
+        self, changes: Changes, levels: LevelChanges | None, shape: _Shape
+    ) -> dict[str, Tensor]:
         """By the parameter's name, for those whose coordinates `Changes` knows."""
         kernel, terms, form, name = self.prior.kernel, self.prior.terms, self.prior.form, self._name
         found = {name(kernel.base_kernel, "raw_lengthscale"): changes.lengthscales()}
@@ -303,6 +312,10 @@ class Informed(Objective):
         if rank := shape.V.shape[-1]:
             found["V"] = torch.cat(list(changes.directions()), -1)
             found[name(terms.metric, "entries")] = found["V"] / terms.metric.unit.repeat(rank)
+        if levels and (discrete := self.prior.discrete):
+            lengths = levels.rbf.lengthscales()
+            found[name(discrete, "log_lengthscale")] = lengths[:, discrete.continuous]
+            whole = levels.reweighted(torch.ones_like(shape.related))
         return found | {name(kernel, "raw_outputscale"): whole}
 
     def _name(self, module: torch.nn.Module, parameter: str) -> str:
@@ -322,14 +335,36 @@ class Informed(Objective):
                     found += [(module, part) for part in ([at] if module is prior.warp else singly)]
         return found
 
+    def _of_mixing(self, point: Tensor, slopes: Tensor) -> Tensor:
+        """The curvature that the information misses, as K is quadratic in the levels' mixing.
+
+        It is huge where levels are exactly related. `slopes` are the loss's, in their weights.
+        """
+        discrete: Any = self.prior.discrete
+        moving, slopes = torch.zeros_like(point, dtype=torch.bool), slopes.nan_to_num(0, 0, 0)
+        for column in discrete.columns:
+            moving[self.coordinates.slices.get(self._name(column, column.MIXING), slice(0))] = True
+        examples = self._levels and self._levels.examples
+        hessian = self._hessian(
+            lambda: discrete.weights(examples) * slopes, point, moving, FINE_STEP
+        )
+        curvatures, axes = torch.linalg.eigh(hessian.nan_to_num())
+        return axes * curvatures.clamp_min(0) @ axes.mT
+
     def _prior_hessian(self, point: Tensor) -> Tensor:
-        steps = STEP * torch.eye(len(point) + 1, len(point), dtype=point.dtype, device=point.device)
+        return self._hessian(self._penalty, point, torch.ones_like(point, dtype=torch.bool), STEP)
+
+    def _hessian(
+        self, terms: Callable[[], Tensor], point: Tensor, moving: Tensor, step: float
+    ) -> Tensor:
+        """Of the sum of the `terms`, from differences of its gradient; zero unless `moving`."""
+        axes = torch.ones_like(point).diag()[moving]
         with torch.enable_grad():
-            points = (point + steps).requires_grad_()
-            if not (penalty := self.using(points, self._penalty)).requires_grad:
-                return 0 * steps[1:]
-            (slopes,) = torch.autograd.grad(penalty.sum(), points)
-        hessian = (slopes[:-1] - slopes[-1]) / STEP
+            points = torch.cat([point + step * axes, point[None]]).requires_grad_()
+            if not (total := self.using(points, terms).sum()).requires_grad:
+                return point.new_zeros(len(point), len(point))
+            (slopes,) = torch.autograd.grad(total, points)
+        hessian = axes.mT @ ((slopes[:-1] - slopes[-1]) * moving) / step
         return (hessian + hessian.mT) / 2
 
 

@@ -4,7 +4,6 @@ Its three parts are the main kernel's `Pairs`, and the discrepancies' RBF and qu
 only on the levels of the two points.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 from ..prior.prior import Prior
 from ..prior.terms import Form
 from ..prior.terms.term import MainKernel
-from .pairs import Pairs
+from .pairs import Changes, Pairs
 
 
 class Levels(NamedTuple):
@@ -49,18 +48,27 @@ class Parts:
     def matrix(self) -> Tensor:
         return torch.add(*self.matrices[:2]).add_(self.quadratic)
 
-    def changes(self, alpha: Tensor, Q: Tensor) -> Callable[[Tensor], Tensor]:
-        """From one relative change δW/W, `(3, c, c)`, to its column as `Changes` has it."""
-        n, members = len(self.kinds), torch.nn.functional.one_hot(self.kinds).to(Q)
-        applied, traced = (
-            torch.stack([(K * factor).view(-1, n, len(K) // n, n).sum(2) for K in self.matrices])
+
+class LevelChanges:
+    """As `Changes`, for what the `parts` add to the main kernel.
+
+    Attributes:
+        rbf: The `Changes` of the discrepancies' RBF.
+        slopes: tr(Q δK)/2 per unit of the log of each weight, `(3, c, c)`.
+    """
+
+    def __init__(self, parts: Parts, alpha: Tensor, Q: Tensor) -> None:
+        self.kinds, n, self.rbf = parts.kinds, len(parts.kinds), Changes(parts.rbf, alpha, Q)
+        members = torch.nn.functional.one_hot(self.kinds).to(Q)
+        self.applied, traced = (
+            torch.stack([(K * factor).view(-1, n, len(K) // n, n).sum(2) for K in parts.matrices])
             @ members
             for factor in (alpha, Q)
         )
+        self.slopes = members.mT @ traced.sum(1) / 2
 
-        def column(shares: Tensor) -> Tensor:
-            shares = shares[:, None, self.kinds]
-            rows, trace = (shares * applied).sum((0, 3)), (shares * traced).sum()
-            return torch.cat([rows.flatten(), trace[None] / 2])[:, None]
-
-        return column
+    def reweighted(self, shares: Tensor) -> Tensor:
+        """For one relative change δW/W, `(3, c, c)`, which is NaN where W stays zero."""
+        shares = shares.nan_to_num(0, 0, 0)
+        rows = (shares[:, None, self.kinds] * self.applied).sum((0, 3))
+        return torch.cat([rows.flatten(), (shares * self.slopes).sum()[None]])[:, None]

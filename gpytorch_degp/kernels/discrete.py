@@ -29,6 +29,7 @@ class Column(Module, ABC):
     """A column whose `levels` each have a function: a mix of shared ones, and a discrepancy."""
 
     LIMITS: ClassVar[dict[str, tuple[float, float]]]
+    MIXING: ClassVar[str]  # the parameter that holds the levels' weights on shared functions
     levels: Tensor  # (L,), sorted, in the kernel's inputs
 
     def __init__(self, axis: int, levels: Tensor) -> None:
@@ -61,6 +62,7 @@ class Categories(Column):
     """The covariance between categories is WWᵀ + κ²I for the main kernel, and v²I for the rest."""
 
     LIMITS: ClassVar = {"loadings": (-8.0, 8.0), "log_private": LOG_SHARES, "log_own": LOG_SHARES}
+    MIXING = "loadings"
 
     def __init__(self, axis: int, levels: Tensor) -> None:
         super().__init__(axis, levels)
@@ -94,6 +96,7 @@ class Fidelity(Column):
     """Each level is ρ times the one below, plus a discrepancy (Kennedy and O'Hagan 2000)."""
 
     LIMITS: ClassVar = {"ratios": (-8.0, 8.0), "log_own": LOG_SHARES}
+    MIXING = "ratios"
 
     def __init__(self, axis: int, levels: Tensor) -> None:
         if len(levels) > MAX_LEVELS:

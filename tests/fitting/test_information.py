@@ -78,7 +78,18 @@ def test_the_information_is_that_of_the_dense_matrix(name, discrete):
         ]
         U = torch.stack(changes) @ P @ data.values / 2e-5
         found = tensor(informed.at(theta, 0)[1]()[1]) - informed._prior_hessian(point)
-        close(found, U @ P @ U.mT / 2, 1e-5, 1e-4)
+        expected = U @ P @ U.mT / 2
+        if discrete:  # and the convex part of tr(Q ∂²K)/2, among the loadings and ratios
+            alpha, slices = P @ data.values, general.coordinates.slices
+            Q, moving = general.using(point, matrix).inverse() - alpha.outer(alpha), 0 * point
+            for name in "discrete.columns.0.loadings", "discrete.columns.1.ratios":
+                moving[slices[name]] = 1
+            second = torch.autograd.functional.hessian(
+                lambda at: (Q * general.using(at, matrix)).sum() / 2, point
+            )
+            curvatures, axes = torch.linalg.eigh(second * moving.outer(moving))
+            expected += axes * curvatures.clamp_min(0) @ axes.mT
+        close(found, expected, 1e-5, 1e-4)
 
         moves, hessian = U @ P, tensor(informed.at(theta, 0)[1]()[1])
         curvatures, axes = torch.linalg.eigh(hessian)
