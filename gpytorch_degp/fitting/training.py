@@ -53,13 +53,22 @@ def trained(
         likelihood = likelihood.select((find_rows(data.points, without) < 0)[data.point])
     objective, rows = _objective(problem, likelihood, starts, nugget_noise), len(likelihood.data)
     effort = effort or (USUAL if rows <= CHEAP_ROWS / 2 else BRISK)
+    moves = not starts[0].is_held and len(objective.coordinates) and effort.evaluations
+    if (guide := _guide(objective, nugget_noise) if moves else None) and cheap:
+        for i in (led := _chosen(guide, searches)):
+            newton(guide, i, effort, math.inf)
+        objective = Objective(problem, likelihood, [*starts, *map(guide.result, led)], nugget_noise)
     if problem.progress.best is None:
         problem.progress.best = objective.leader
-    chosen = _ranked(objective)[:searches] if len(starts) > searches else list(range(len(starts)))
-    if starts[0].is_held or not (len(objective.coordinates) and effort.evaluations):
+    if not moves:
         return objective.result(_ranked(objective)[0], converged=True)
+    chosen = _chosen(objective, searches)
     if isinstance(objective, Informed):
         converged = [newton(objective, i, effort, to_beat) for i in chosen]
+    elif guide:
+        curvatures = (_scaled_hessian(guide, objective.theta[i], rows) for i in chosen)
+        pairs = zip(chosen, curvatures, strict=True)
+        converged = [descend(objective, i, effort, each, to_beat) for i, each in pairs]
     elif problem.method in (NEWTON, "L-BFGS-B", GLOBAL):
         curvature = None if cheap or rows <= CHEAP_ROWS else _curvature(objective, nugget_noise)
         converged = [descend(objective, i, effort, curvature, to_beat) for i in chosen]
@@ -113,6 +122,31 @@ def _objective(
     return Objective(problem, likelihood, starts, nugget_noise)
 
 
+def _guide(objective: Objective, nugget_noise: float) -> Informed | None:
+    """That of the values and first partials alone, if only the other rows rule out Newton's steps.
+
+    It gives L-BFGS-B a start and a curvature, without which that stalls far from the optimum.
+    """
+    problem, likelihood = objective.problem, objective.likelihood
+    is_tabled = (likelihood.data.orders == 0) | (likelihood.data.axes >= 0)
+    if not (likelihood.is_dense and is_tabled.any()) or is_tabled.all():
+        return None
+    guide = _objective(problem, likelihood.select(is_tabled), objective.starts, nugget_noise)
+    is_alike = guide.coordinates.slices == objective.coordinates.slices
+    return guide if isinstance(guide, Informed) and is_alike else None
+
+
+def _scaled_hessian(informed: Informed, theta: np.ndarray, rows: int) -> np.ndarray:
+    """As if it had so many `rows`."""
+    return rows / len(informed.likelihood.data) * informed.at(theta, 0)[1]()[1]
+
+
+def _chosen(objective: Objective, count: int) -> list[int]:
+    """The numbers of the best starts."""
+    every = list(range(len(objective.starts)))
+    return _ranked(objective)[:count] if len(every) > count else every
+
+
 def _ranked(objective: Objective) -> list[int]:
     """The numbers of the starts, from the lowest loss to the highest."""
     return np.argsort(objective.first_losses(), kind="stable").tolist()
@@ -126,7 +160,8 @@ def _curvature(objective: Objective, nugget_noise: float) -> np.ndarray | None:
     cheap = _objective(problem, _likelihood(problem, start, True), [start], nugget_noise)
     if len(cheap.coordinates) != len(objective.coordinates):
         return None
-    ratio = len(objective.likelihood.data) / len(cheap.likelihood.data)
+    rows = len(objective.likelihood.data)
     if isinstance(cheap, Informed):
-        return ratio * cheap.at(cheap.theta[0], 0)[1]()[1]
+        return _scaled_hessian(cheap, cheap.theta[0], rows)
+    ratio = rows / len(cheap.likelihood.data)
     return ratio * curvature_of(cheap) if len(cheap.coordinates) <= MAX_CURVATURE else None

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from gpytorch_degp import DerivativeGP
+from benchmarks.functions import FUNCTIONS
+from gpytorch_degp import DerivativeGP, hessian, observe
 from gpytorch_degp.data.trust import Trust
 from gpytorch_degp.fitting.information import FLATTEST, Informed
 from gpytorch_degp.fitting.objective import Objective
+from gpytorch_degp.fitting.plain import pilot
 from gpytorch_degp.fitting.problem import opened
 from gpytorch_degp.fitting.starts import with_term
 from gpytorch_degp.prior.terms import Form
@@ -105,3 +107,13 @@ def test_it_needs_fewer_losses_than_l_bfgs_b():
         for method in ("Newton", "L-BFGS-B")
     )
     assert newton.evaluations < 0.8 * other.evaluations and newton.loss < other.loss + 0.01
+
+
+def test_the_values_and_slopes_guide_a_fit_that_also_has_hessians():
+    f = FUNCTIONS["Borehole"]
+    X, y, G = f.sample(10, 0)
+    model, losses = DerivativeGP(X, y, grad=G, derivatives=observe(f, X[:3], hessian(8))), []
+    for method in "Newton", "L-BFGS-B":
+        with opened(model, method) as problem:
+            losses.append(pilot(problem, Trust()).loss)
+    assert losses[0] < losses[1] - 50
