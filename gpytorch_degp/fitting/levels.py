@@ -18,6 +18,7 @@ from .pairs import Changes, Pairs
 class Levels(NamedTuple):
     """What no parameter changes."""
 
+    points: Tensor  # (n, d): all with the same levels, which the kernels then cannot see
     examples: Tensor  # (c, d): a point with each combination of levels
     kinds: Tensor  # (n,): each point's combination
     quadratic: Tensor  # (N, N): in the given inputs, and without its weights
@@ -25,9 +26,9 @@ class Levels(NamedTuple):
     @classmethod
     def of(cls, points: Tensor, axes: list[int], quadratic: Tensor) -> Levels:
         found, kinds = points[:, axes].unique(dim=0, return_inverse=True)
-        examples = points.new_zeros(len(found), points.shape[-1])
-        examples[:, axes] = found
-        return cls(examples, kinds, quadratic)
+        alike, examples = points.clone(), points.new_zeros(len(found), points.shape[-1])
+        alike[:, axes], examples[:, axes] = found[0], found
+        return cls(alike, examples, kinds, quadratic)
 
 
 class Parts:

@@ -66,7 +66,7 @@ class Table:
         terms, form, X, one = prior.terms, prior.form, data.points, data.points.new_ones(1)
         main, related = terms.main(prior.kernel, prior.warp, form), one
         if prior.discrete and self.levels:
-            X, related = prior.discrete.hidden(X), prior.discrete.weights(self.levels.examples)
+            X, related = self.levels.points, prior.discrete.weights(self.levels.examples)
         W, stretch = prior.warp.derivatives(X, 1) if prior.warp else (X, one)
         latent, noise = prior.output.forward(data)[0], prior.row_noise(data, prior.covariance)
         profile = *(main.scales() if main.scales else (one, one)), main.tail() if main.tail else one

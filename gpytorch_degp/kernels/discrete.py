@@ -187,10 +187,6 @@ class Discrete(Module):
     def quadratic(self) -> Covariance:
         return Mapped(Product(Affine(), Affine()), self._centred)
 
-    def hidden(self, X: Tensor) -> Tensor:
-        """The points as the two kernels see them."""
-        return self._hiding(set(), Rows(X))[0].X
-
     def weights(self, X: Tensor) -> Tensor:
         """Those of k_main, the RBF and the quadratic between the points, `(*batch, 3, n, n)`."""
         main, *each = (

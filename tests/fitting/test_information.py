@@ -30,8 +30,9 @@ def modelled(n, variance, warp, discrete):
     if not discrete:
         G[2, 1] = torch.nan
         return DerivativeGP(X, y, variance, grad=G, warp=warp)
-    X = torch.column_stack([torch.arange(n) % 3, X[:, :2], torch.arange(n) // 3])
-    return DerivativeGP(X, y, variance, grad=G[:, :2], warp=warp, cat_dims=[0], fidelity_dim=3)
+    X = torch.column_stack([1000 + torch.arange(n) % 3, X[:, :2], torch.arange(n) // 3])
+    options = {"cat_dims": [0], "fidelity_dim": 3, "normalize": "outputs"}  # codes far from zero
+    return DerivativeGP(X, y, variance, grad=G[:, :2], warp=warp, **options)
 
 
 def objectives(problem, form, output_warp):

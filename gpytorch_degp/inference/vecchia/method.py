@@ -25,7 +25,7 @@ NEIGHBOURS = 30
 NEIGHBOUR_ROWS = 120, 1000  # fewer cost no less than the overhead, and more cost a cube
 # A minibatch has enough patches to meet the data's different regions, within a number of rows.
 PATCHES, MINIBATCH_ROWS = (8, 40), 20_000
-CHEAP_PATCHES = 16
+CHEAP_PATCHES = 8
 
 
 @dataclass(frozen=True, eq=False)
