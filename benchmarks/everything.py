@@ -26,6 +26,7 @@ from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.means import LinearMean
 from gpytorch.mlls import VariationalELBO
+from scipy.linalg import blas, lapack
 from torch import Tensor
 
 import gpytorch_degp as gp
@@ -269,10 +270,10 @@ def measured(work: Callable[[], Any]) -> tuple[float, float]:
 
 def floors(rows: int) -> tuple[float, float]:
     """The seconds of one factorisation, and of one solve among many."""
-    B = torch.randn(rows, TESTS, dtype=torch.float64)
-    L = torch.linalg.cholesky(K := B @ B.mT)
-    solving = partial(torch.linalg.solve_triangular, L, B, upper=False)
-    return seconds(partial(torch.linalg.cholesky, K)), seconds(solving) / TESTS
+    B = np.random.default_rng(0).normal(size=(TESTS, rows)).T  # in LAPACK's order
+    factorising = partial(lapack.dpotrf, (B @ B.T).T, lower=1)
+    solving = partial(blas.dtrsm, 1, factorising()[0], B, lower=1)
+    return seconds(factorising), seconds(solving) / TESTS
 
 
 def main() -> None:
