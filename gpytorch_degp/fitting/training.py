@@ -138,7 +138,8 @@ def _guide(objective: Objective, nugget_noise: float) -> Informed | None:
 
 def _scaled_hessian(informed: Informed, theta: np.ndarray, rows: int) -> np.ndarray:
     """As if it had so many `rows`."""
-    return rows / len(informed.likelihood.data) * informed.at(theta, 0)[1]()[1]
+    hessian = np.nan_to_num(informed.at(theta, 0)[1]()[1], posinf=0, neginf=0)
+    return rows / len(informed.likelihood.data) * hessian
 
 
 def _chosen(objective: Objective, count: int) -> list[int]:
