@@ -26,12 +26,8 @@ class Columns:
     """
 
     def __init__(self, objective: Objective, state: Factored, alpha: Tensor, Q: Tensor) -> None:
-        self.objective, self.prior, self.state, self.alpha = (
-            objective,
-            objective.prior,
-            state,
-            alpha,
-        )
+        self.objective, self.prior = objective, objective.prior
+        self.state, self.alpha = state, alpha
         self.changes = Changes(state.pairs, alpha, Q)
         self.levels = LevelChanges(state.parts, alpha, Q) if state.parts else None
         self._others = list(self._differenced())
@@ -40,10 +36,8 @@ class Columns:
     def at(self, point: Tensor, table: Table, of_noise: Tensor) -> tuple[Tensor, Tensor]:
         """`Changes` for each coordinate, `(N + 1, p)`, and that of the log stretches, `(p, N)`."""
         state, alpha, levels, others = self.state, self.alpha, self.levels, self._others
-        found, slices = (
-            alpha.new_zeros(len(alpha) + 1, len(point)),
-            self.objective.coordinates.slices,
-        )
+        slices = self.objective.coordinates.slices
+        found = alpha.new_zeros(len(alpha) + 1, len(point))
         stretches, (n, d) = alpha.new_zeros(len(point), len(alpha)), state.shape.points.shape
         direct = self._direct()
         for name in slices.keys() & direct.keys():

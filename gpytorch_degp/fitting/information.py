@@ -23,7 +23,7 @@ from ..solvers.solver import Evidence
 from .columns import STEP, Columns
 from .objective import Objective
 from .problem import Fit
-from .table import MISSING, Factored, Table
+from .table import MISSING, Factored, Table, is_tabled, table_places
 
 MOST_ROWS = 3500  # past this, the tables of pairs take too much memory
 # Rows of a table that is mostly missing, up to which it still beats L-BFGS-B: for values alone, and
@@ -74,8 +74,8 @@ class Informed(Objective):
             self.likelihood.is_dense
             and not prior.noise.module.follows_kernel
             and 0 < size <= min(max(3 * len(data), SMALL[data.max_order > 0]), MOST_ROWS)
-            and bool(((data.orders == 0) | (data.axes >= 0)).all())
-            and len((data.point * (data.dim + 1) + data.axes).unique()) == len(data)
+            and bool(is_tabled(data).all())
+            and len(table_places(data).unique()) == len(data)
             and all(each.lower_bound == 0 and each.upper_bound.isinf() for each in limits)
             and kernel.active_dims is None
             and rbf.lengthscale.numel() == data.dim

@@ -14,6 +14,16 @@ from .pairs import Pairs
 MISSING = 1e40  # the variance of a row that the table has, and the data lacks
 
 
+def is_tabled(data: Dataset) -> Tensor:
+    """Whether each row is a value or a first partial, `(N,)`."""
+    return (data.orders == 0) | (data.axes >= 0)
+
+
+def table_places(data: Dataset) -> Tensor:
+    """The number of each such row in the table, `(N,)`."""
+    return (data.axes + 1) * len(data.points) + data.point
+
+
 class Shape(NamedTuple):
     """What the parameters make of the data and of the kernel, each with any batch dimension."""
 
@@ -50,7 +60,7 @@ class Table:
 
     def __init__(self, prior: Prior, data: Dataset) -> None:
         self.prior, self.data, self.levels = prior, data, None
-        self.places = (data.axes + 1) * len(data.points) + data.point
+        self.places = table_places(data)
         self.is_present = self.of(torch.ones_like(data.values)) > 0
         if (discrete := prior.discrete) is not None:
             quadratic = self.of(self.of(discrete.quadratic.among(data.blocks)).mT)

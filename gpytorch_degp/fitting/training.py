@@ -11,6 +11,7 @@ from .information import Informed
 from .objective import Objective
 from .optimisers import GLOBAL, NEWTON, Effort, curvature_of, descend, descend_by, evolve, newton
 from .problem import Fit, Problem
+from .table import is_tabled
 from .training_data import CHEAP_ROWS
 
 # A gain of 0.001 nats per row changes the errors by a tenth of a percent.
@@ -128,10 +129,10 @@ def _guide(objective: Objective, nugget_noise: float) -> Informed | None:
     It gives L-BFGS-B a start and a curvature, without which that stalls far from the optimum.
     """
     problem, likelihood = objective.problem, objective.likelihood
-    is_tabled = (likelihood.data.orders == 0) | (likelihood.data.axes >= 0)
-    if not (likelihood.is_dense and is_tabled.any()) or is_tabled.all():
+    tabled = is_tabled(likelihood.data)
+    if not (likelihood.is_dense and tabled.any()) or tabled.all():
         return None
-    guide = _objective(problem, likelihood.select(is_tabled), objective.starts, nugget_noise)
+    guide = _objective(problem, likelihood.select(tabled), objective.starts, nugget_noise)
     is_alike = guide.coordinates.slices == objective.coordinates.slices
     return guide if isinstance(guide, Informed) and is_alike else None
 

@@ -60,7 +60,7 @@ def _lengthscales(data: Dataset, prior: Prior) -> list[str]:
 
 def _overall_lengths(data: Dataset, prior: Prior) -> Tensor:
     """The prior's spread over that of its slope in each input, which for an RBF is ℓ."""
-    axes = [i for i in range(data.dim) if prior.discrete is None or i not in prior.discrete.axes]
+    axes = list(range(data.dim)) if prior.discrete is None else prior.discrete.continuous
     rows = rows_for(data.points.median(0).values[None], [Partial(), *map(Partial, axes)])
     variances = prior.covariance.diagonal(rows)
     return (variances[0] / variances[1:]).sqrt()
